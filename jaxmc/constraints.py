@@ -1,0 +1,177 @@
+"""Supports for the leaves of a position. Kernels move in unconstrained space, and the Jacobians are added for you.
+
+>>> normal = lambda p: -0.5 * jnp.sum(p["sigma"] ** 2)
+>>> run = jaxmc.sample(key, normal, {"sigma": 1.0}, constraints={"sigma": jaxmc.constraints.positive})
+>>> bool((run.draws["sigma"] > 0).all())
+True
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.errors import is_traced
+from jaxmc.core.space import Constraint
+from jaxmc.core.tree import pytree
+
+__all__ = ["corr_cholesky", "greater_than", "interval", "less_than", "ordered", "positive", "simplex"]
+
+Shape = tuple[int, ...]
+
+
+@pytree
+class Bounded(Constraint):
+    """Each entry between its bounds, by a logistic map, or by an exponential where one bound is infinite."""
+
+    lower: Any
+    upper: Any
+    elementwise = True
+
+    def free_shape(self, shape: Shape) -> Shape:
+        if any(np.broadcast_shapes(jnp.shape(bound), shape) != shape for bound in jax.tree.leaves(self)):
+            raise ValueError("its bounds are larger than the leaf.")
+        return shape
+
+    def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+        lower, upper = self._bounds(free)
+        if upper is None:
+            return lower + jnp.exp(free), free
+        if lower is None:
+            return upper - jnp.exp(free), free
+        # Measure from the nearer bound, so that precision is kept at both.
+        away = jnp.where(free < 0, free, -free)
+        gap = (upper - lower) * jax.nn.sigmoid(away)
+        return jnp.where(free < 0, lower + gap, upper - gap), jnp.log(upper - lower) + away - 2 * jnp.log1p(jnp.exp(away))
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        lower, upper = self._bounds(value)
+        if upper is None or lower is None:
+            return jnp.log(value - lower if upper is None else upper - value)
+        return jnp.log(value - lower) - jnp.log(upper - value)
+
+    def contains(self, value: jax.Array) -> jax.Array:
+        lower, upper = self._bounds(value)
+        return (value > (-jnp.inf if lower is None else lower)) & (value < (jnp.inf if upper is None else upper))
+
+    def follow(self, value: jax.Array, still: Any) -> tuple[jax.Array, jax.Array]:
+        (lower, upper), (old_lower, old_upper) = self._bounds(value), still._bounds(value)
+        if upper is None or lower is None:
+            return super().follow(value + (lower - old_lower if upper is None else upper - old_upper), still)
+        share = (value - old_lower) / (old_upper - old_lower)
+        moved = value + ((1 - share) * (lower - old_lower) + share * (upper - old_upper))
+        return moved, jnp.broadcast_to(jnp.log(upper - lower), value.shape)
+
+    def _bounds(self, like: jax.Array) -> tuple[Any, Any]:
+        return jax.tree.map(lambda bound: jnp.asarray(bound, like.dtype)[..., None], (self.lower, self.upper))
+
+
+@pytree
+class Simplex(Constraint):
+    """Positive entries that sum to one along the last axis: the softmax of coordinates that sum to zero."""
+
+    def free_shape(self, shape: Shape) -> Shape:
+        if not shape or shape[-1] < 2:
+            raise ValueError("a simplex needs a last axis of at least 2.")
+        return (*shape[:-1], shape[-1] - 1)
+
+    def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+        # An orthonormal basis of the plane, so that no entry is special.
+        root, total = shape[-1] ** 0.5, free.sum(-2, keepdims=True)
+        log_value = jax.nn.log_softmax(jnp.concatenate([free - total / (root * (root + 1)), -total / root], -2), -2)
+        return jnp.exp(log_value), log_value
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        centred = jnp.log(value) - jnp.log(value).mean(-2, keepdims=True)
+        return centred[..., :-1, :] - centred[..., -1:, :] / (value.shape[-2] ** 0.5 + 1)
+
+    def contains(self, value: jax.Array) -> jax.Array:
+        return (value > 0) & (jnp.abs(value.sum(-2, keepdims=True) - 1) < 1e-3)
+
+
+@pytree
+class Ordered(Constraint):
+    """Increasing along the last axis: the first entry, and the logs of the gaps."""
+
+    def free_shape(self, shape: Shape) -> Shape:
+        if not shape:
+            raise ValueError("an ordered leaf needs an axis.")
+        return shape
+
+    def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+        gaps = free[..., 1:, :]
+        return jnp.cumsum(jnp.concatenate([free[..., :1, :], jnp.exp(gaps)], -2), -2), gaps
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return jnp.concatenate([value[..., :1, :], jnp.log(jnp.diff(value, axis=-2))], -2)
+
+    def contains(self, value: jax.Array) -> jax.Array:
+        return (jnp.diff(value, axis=-2) > 0) & jnp.isfinite(value[..., 1:, :])
+
+
+@pytree
+class CorrCholesky(Constraint):
+    """The Cholesky factor of a correlation matrix: the rows of a unit lower-triangular matrix, scaled to length one.
+
+    Densities are with respect to the entries below the diagonal, as in Stan and NumPyro.
+    """
+
+    def free_shape(self, shape: Shape) -> Shape:
+        if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < 2:
+            raise ValueError("a Cholesky factor is a square matrix of at least 2 rows.")
+        return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2)
+
+    def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+        size = shape[-1]
+        rows, columns = np.tril_indices(size, -1)
+        matrix = jnp.broadcast_to(jnp.eye(size, dtype=free.dtype)[..., None], (*shape, free.shape[-1]))
+        matrix = matrix.at[..., rows, columns, :].set(jnp.sinh(free))  # sinh, for exponential tails
+        norms = jnp.sqrt(jnp.sum(matrix**2, -2))
+        terms = [jnp.log(jnp.cosh(free)), -(jnp.arange(size, dtype=free.dtype)[:, None] + 2) * jnp.log(norms)]
+        return matrix / norms[..., None, :], jnp.concatenate(terms, -2)
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        rows, columns = np.tril_indices(value.shape[-2], -1)
+        return jnp.arcsinh(value[..., rows, columns, :] / value[..., rows, rows, :])
+
+    def contains(self, value: jax.Array) -> jax.Array:
+        row, column = np.indices(value.shape[-3:-1])[..., None]
+        shaped = jnp.where(row == column, value > 0, (row > column) | (value == 0))
+        return shaped & (jnp.abs(jnp.sum(value**2, -2, keepdims=True) - 1) < 1e-3)
+
+
+def interval(lower: Any, upper: Any) -> Constraint:
+    """Entries strictly between `lower` and `upper`, which broadcast against the leaf and can be differentiated.
+
+    >>> fraction = jaxmc.constraints.interval(0.0, 1.0)
+    """
+    lower, upper = (bound if is_traced(bound) else np.asarray(bound, float) for bound in (lower, upper))
+    if not is_traced((lower, upper)) and not np.all(lower < upper):
+        raise ValueError(f"interval needs lower < upper, not {lower} and {upper}.")
+    bounds = [None if not is_traced(bound) and np.isinf(bound).all() else bound for bound in (lower, upper)]
+    if all(bound is None for bound in bounds) or any(np.isinf(b).any() for b in bounds if b is not None and not is_traced(b)):
+        raise ValueError("Each bound must be finite in every entry or in none, and one must be finite. Split the leaf.")
+    return Bounded(*bounds)
+
+
+def greater_than(lower: Any) -> Constraint:
+    """Entries strictly above `lower`.
+
+    >>> degrees_of_freedom = jaxmc.constraints.greater_than(2.0)
+    """
+    return interval(lower, np.inf)
+
+
+def less_than(upper: Any) -> Constraint:
+    """Entries strictly below `upper`.
+
+    >>> negative = jaxmc.constraints.less_than(0.0)
+    """
+    return interval(-np.inf, upper)
+
+
+positive = greater_than(0.0)
+simplex = Simplex()
+ordered = Ordered()
+corr_cholesky = CorrCholesky()

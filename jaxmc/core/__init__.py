@@ -1,0 +1,1 @@
+"""What every sampler stands on: pytrees, random bits, traced functions and targets."""

@@ -1,0 +1,40 @@
+"""Small pieces with which the samplers shape, or refuse, derivatives."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.errors import is_traced
+from jaxmc.core.tree import PyTree, T, is_float
+
+
+@jax.custom_jvp
+def vanish(x: jax.Array) -> jax.Array:
+    """Zero, with the derivatives of `x`. Unlike `x - stop_gradient(x)`, it costs nothing until differentiated."""
+    return jnp.zeros_like(x)
+
+
+vanish.defjvp(lambda primals, tangents: (vanish(*primals), tangents[0]))
+
+
+def stopped(tree: T) -> T:
+    """`stop_gradient`, leaving alone what is not traced."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) and is_float(x) else x, tree)
+
+
+def refuse_gradient(value: T, causes: PyTree, message: str) -> T:
+    """`value`, unless any of `causes` is being differentiated, which raises `TypeError`."""
+    traced = [leaf for leaf in jax.tree.leaves(causes) if is_traced(leaf) and is_float(leaf)]
+    if not traced:
+        return value
+
+    @jax.custom_jvp
+    def guard(value: Any, causes: Any) -> Any:
+        return value
+
+    @guard.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise TypeError(message)
+
+    return guard(value, traced)

@@ -1,0 +1,69 @@
+"""A hashable description of what a jaxpr computes, equal for two traces of the same code."""
+
+import hashlib
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+# Derivative rules are fresh Python objects in every trace. `has_own_rules` tells the caller to look into them.
+_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+_known: "weakref.WeakKeyDictionary[Any, Hashable]" = weakref.WeakKeyDictionary()
+
+
+def fingerprint(jaxpr: core.Jaxpr) -> Hashable:
+    """Covers the operations and their literals, but not the values of the jaxpr's own constants."""
+    if jaxpr not in _known:
+        numbers: dict[Any, int] = {}
+
+        def atom(var: Any) -> Hashable:
+            if isinstance(var, core.Literal):
+                return describe(np.asarray(var.val))
+            return numbers.setdefault(var, len(numbers)), var.aval.str_short()
+
+        inputs = tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))
+        equations = tuple(
+            (
+                eqn.primitive.name,
+                tuple(map(atom, (*eqn.invars, *eqn.outvars))),
+                tuple((name, describe(value)) for name, value in eqn.params.items() if name not in _RULES),
+            )
+            for eqn in jaxpr.eqns
+        )
+        _known[jaxpr] = inputs, equations, tuple(map(atom, jaxpr.outvars))
+    return _known[jaxpr]
+
+
+def has_own_rules(jaxpr: core.Jaxpr) -> bool:
+    """Whether a custom derivative rule from outside JAX is called, whose code the fingerprint cannot see."""
+    for eqn in jaxpr.eqns:
+        if _RULES & eqn.params.keys():
+            source = eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+            if not source.startswith(jax.__path__[0] + "/"):
+                return True
+        elif any(map(has_own_rules, core.jaxprs_in_params(eqn.params))):
+            return True
+    return False
+
+
+def describe(value: Any) -> Hashable:
+    """A hashable stand-in for a parameter of an operation. Constants inside it count."""
+    if isinstance(value, core.ClosedJaxpr):
+        return fingerprint(value.jaxpr), tuple(map(describe, value.consts))
+    if isinstance(value, core.Jaxpr):
+        return fingerprint(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(describe, value))
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return describe(jax.random.key_data(value))
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        array = np.asarray(value)
+        return array.dtype.str, array.shape, hashlib.blake2b(array.tobytes(), digest_size=16).digest()
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # equal to nothing, which costs a compilation and is never wrong
+    return value

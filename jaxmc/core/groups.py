@@ -1,0 +1,36 @@
+"""Dealing chains into groups, whose means are independent and so give error bars."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Chain c is in group c % count, or with a `run`, in group c // run, the last group taking what is left over."""
+
+    num_chains: int
+    count: int
+    run: int | None = None
+
+    @property
+    def members(self) -> np.ndarray:
+        """Each chain's group."""
+        chains = np.arange(self.num_chains)
+        return chains % self.count if self.run is None else np.minimum(chains // self.run, self.count - 1)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.members)
+
+    def sum(self, values: jax.Array) -> jax.Array:
+        """Reduce the last axis from chains to groups."""
+        if self.run is not None:
+            return jnp.zeros((*values.shape[:-1], self.count), values.dtype).at[..., self.members].add(values)
+        padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -self.num_chains % self.count)])
+        return padded.reshape(*values.shape[:-1], -1, self.count).sum(-2)
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        return self.sum(values) / self.sizes.astype(values.dtype)

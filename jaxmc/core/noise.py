@@ -1,0 +1,149 @@
+"""Random numbers for all chains at once, as a pure function of (key, path, element, chain).
+
+The generator is Threefry-2x32 with its full 20 rounds (Salmon et al. 2011), the one behind `jax.random`. It is
+unrolled here so that XLA fuses it with what consumes it; JAX's own CPU lowering is a loop. The element and the chain
+are the counter, so a chain's numbers do not depend on how many chains there are, or on where they live.
+"""
+
+import dataclasses
+import math
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmc.core.tree import pytree, static
+
+Shape = tuple[int, ...]
+_word = np.uint32
+
+# z = (1 - t) P(w) / Q(w) with w = -log(t (2 - t)) is the normal quantile whose two-sided tail is t. The coefficients
+# are a minimax fit on 2**-32 <= t < 1, with a relative error of 1.1e-7. The variable w is from Giles (2010).
+_P = (2.9289495e-05, 0.00099931658, 0.0118742381, 0.0898258443, 0.452381172, 1.25331428)
+_Q = (1.00849808e-06, 0.000169782577, 0.00227949597, 0.0326700942, 0.099151327, 1.0)
+
+
+@jax.jit
+def threefry(k0: jax.Array, k1: jax.Array, x0: jax.Array, x1: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Encrypt the counters (x0, x1) under the key (k0, k1)."""
+    keys = (k0, k1, k0 ^ k1 ^ _word(0x1BD11BDA))
+    x0, x1 = x0 + k0, x1 + k1
+    for block in range(1, 6):
+        for bits in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            x0 = lax.add(x0, x1)
+            x1 = lax.bitwise_or(lax.shift_left(x1, _word(bits)), lax.shift_right_logical(x1, _word(32 - bits)))
+            x1 = lax.bitwise_xor(x1, x0)
+        x0, x1 = lax.add(x0, keys[block % 3]), lax.add(x1, lax.add(keys[(block + 1) % 3], _word(block)))
+    return x0, x1
+
+
+def unit_interval(word: jax.Array) -> jax.Array:
+    """A float32 strictly between 0 and 1, with steps of 2**-31 near 0."""
+    odd = lax.bitcast_convert_type(word >> 1 | _word(1), jnp.int32)
+    return jnp.minimum(odd.astype(jnp.float32) * 2.0**-31, 1 - 2.0**-24)
+
+
+@jax.jit
+def standard_normal(word: jax.Array) -> jax.Array:
+    """A float32 normal by inversion: exactly symmetric, and reaching 6.2 standard deviations."""
+    signed = (lax.bitcast_convert_type(word, jnp.int32) | 1).astype(jnp.float32) * 2.0**-31
+    tail = jnp.abs(signed)
+    w = -jnp.log(tail * (2 - tail))
+    above, below = _P[0] * w + _P[1], _Q[0] * w + _Q[1]
+    for p, q in zip(_P[2:], _Q[2:], strict=True):
+        above, below = above * w + p, below * w + q
+    return (jnp.where(signed < 0, -1, 1) - signed) * above / below
+
+
+def seed(key: Any) -> jax.Array:
+    """Spend a JAX key, typed or not, on the two words from which `Noise` derives everything."""
+    typed = hasattr(key, "dtype") and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not (typed or getattr(key, "dtype", None) == np.uint32) or key.ndim != (0 if typed else 1):
+        raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}. Use jax.vmap for many.")
+    return _seed(key if typed else jax.random.wrap_key_data(key))
+
+
+@jax.jit
+def _seed(key: jax.Array) -> jax.Array:
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+@pytree
+class Noise:
+    """A source of draws shaped `(*shape, num_chains)`.
+
+    Asking one source twice gives the same bits. `noise["role"]` and `noise.at(index)` are independent sources.
+
+    >>> noise = jaxmc.extend.Noise.of(jnp.array([1, 2], jnp.uint32), num_chains=5)
+    >>> noise["proposal"].normal((3,)).shape, noise.at(7)["accept"].uniform().shape
+    ((3, 5), (5,))
+    """
+
+    k0: jax.Array
+    k1: jax.Array
+    num_chains: int = static()
+    role: int = static(default=0)
+
+    @staticmethod
+    def of(words: jax.Array, num_chains: int) -> "Noise":
+        return Noise(words[0], words[1], num_chains)
+
+    def __getitem__(self, role: str | int) -> "Noise":
+        return dataclasses.replace(self, role=zlib.crc32(f"{role}/".encode(), self.role))
+
+    def at(self, index: Any) -> "Noise":
+        """The source for a step or a loop's iteration, which may be traced.
+
+        The two Feistel rounds only have to give distinct keys: Threefry makes distinct keys independent.
+        """
+        k0 = self.k0 ^ _mix(self.k1 + _word(self.role) + _mix(jnp.asarray(index).astype(jnp.uint32) + _word(1)))
+        return Noise(k0, self.k1 ^ _mix(k0 + _word(self.role)), self.num_chains)
+
+    def resized(self, num_chains: int) -> "Noise":
+        return dataclasses.replace(self, num_chains=num_chains)
+
+    def words(self, shape: Shape = ()) -> tuple[jax.Array, jax.Array]:
+        """Two independent arrays of 32 random bits."""
+        flat = (math.prod(shape), self.num_chains)
+        element, chain = (lax.broadcasted_iota(jnp.uint32, flat, axis).reshape(*shape, flat[1]) for axis in (0, 1))
+        return threefry(self.k0, self.k1 ^ _word(self.role), element, chain)
+
+    def uniform(self, shape: Shape = (), dtype: Any = jnp.float32) -> jax.Array:
+        """Uniform draws, never 0 or 1."""
+        high, low = self.words(shape)
+        if dtype == jnp.float64:
+            return (high.astype(dtype) * 2.0**20 + (low >> 12).astype(dtype) + 0.5) * 2.0**-52
+        return unit_interval(high)
+
+    def normal(self, shape: Shape = (), dtype: Any = jnp.float32) -> jax.Array:
+        if dtype == jnp.float64:
+            return math.sqrt(2) * lax.erf_inv(2 * self.uniform(shape, dtype) - 1)
+        return standard_normal(self.words(shape)[0])
+
+    def normal_and_uniform(self, shape: Shape, dtype: Any) -> tuple[jax.Array, jax.Array]:
+        """Both for the price of one, in float32."""
+        if dtype == jnp.float64:
+            return self["normal"].normal(shape, dtype), self["uniform"].uniform(shape, dtype)
+        first, second = self.words(shape)
+        return standard_normal(first), unit_interval(second)
+
+    def integers(self, bound: Any, shape: Shape = ()) -> jax.Array:
+        """Draws from 0 to `bound` - 1 as uint32: the high word of the product of random bits and `bound`."""
+        word, bound = self.words(shape)[0], jnp.asarray(bound).astype(jnp.uint32)
+        a, b, c, d = word >> 16, word & 0xFFFF, bound >> 16, bound & 0xFFFF
+        middle = a * d + (b * d >> 16)
+        return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)
+
+    def keys(self) -> jax.Array:
+        """One JAX key for each chain, for a user's function that wants its own."""
+        return jax.random.wrap_key_data(jnp.stack(self.words(), -1), impl="threefry2x32")
+
+
+def _mix(word: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser, a bijection on 32 bits."""
+    word = (word ^ word >> 16) * _word(0x85EBCA6B)
+    word = (word ^ word >> 13) * _word(0xC2B2AE35)
+    return word ^ word >> 16

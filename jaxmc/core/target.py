@@ -1,0 +1,120 @@
+"""The density that a kernel sees: the user's, or a conditional or tempered view of it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.compiled import platform
+from jaxmc.core.space import Part, Space
+from jaxmc.core.tiles import Tiling
+from jaxmc.core.traced import Traced, trace
+from jaxmc.core.tree import PyTree, float_type, over_chains, pytree, static, take_chains
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A log-density of the variable that a kernel updates, for all chains at once.
+
+    `joint` takes the whole position, which `embed(value, context)` builds from the variable and what is held fixed.
+    Kernels are handed one, and mostly call `logdensity(value)`.
+
+    >>> def log_ratio(target: jaxmc.extend.Target, proposed, current):
+    ...     return target.logdensity(proposed) - target.logdensity(current)  # one number for each chain
+    """
+
+    space: Space
+    joint: Callable[[PyTree], jax.Array] | None
+    tiling: Tiling
+    embed: Callable[[PyTree, PyTree], PyTree] = lambda value, context: value
+    context: PyTree = None
+    entry: tuple[PyTree, Any] | None = None  # in a sweep: the whole position, and the index being updated
+    tempered: bool = False
+
+    def logdensity(self, value: PyTree) -> jax.Array:
+        return self.space.restrict(value, self.tiling.map(self._joint, value, self.context))
+
+    def free_logdensity(self, coordinates: jax.Array) -> jax.Array:
+        """The log-density of unconstrained coordinates, Jacobian included."""
+        return self.tiling.map(self._free, coordinates, self.context)
+
+    def free_gradient(self, coordinates: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`free_logdensity` and its gradient."""
+
+        def both(coordinates: jax.Array, context: PyTree) -> tuple[jax.Array, jax.Array]:
+            value, pull = jax.vjp(lambda u: self._free(u, context), coordinates)
+            return value, pull(jnp.ones_like(value))[0]
+
+        return self.tiling.map(both, coordinates, self.context)
+
+    def given(self, value: PyTree) -> tuple[PyTree, tuple[Any, ...]]:
+        """What a conditional is a function of: the whole position, and in a sweep the index."""
+        return (self.embed(value, self.context), ()) if self.entry is None else (self.entry[0], self.entry[1:])
+
+    def within(self, space: Space, rest: PyTree, insert: Callable[[PyTree, PyTree], PyTree]) -> "Target":
+        """The conditional of a smaller variable, which `insert(rest, value)` puts back into this one."""
+
+        def embed(value: PyTree, context: PyTree) -> PyTree:
+            return self.embed(insert(context[1], value), context[0])
+
+        return dataclasses.replace(self, space=space, embed=embed, context=(self.context, rest))
+
+    def block(self, part: Part, value: PyTree) -> "Target":
+        return self.within(part.space, value, part.set)
+
+    def of_chains(self, index: Any) -> "Target":
+        return dataclasses.replace(self, context=take_chains(self.context, index))
+
+    def towards(self, reference: Callable[[PyTree], jax.Array], beta: jax.Array) -> "Target":
+        """The density proportional to reference^(1 - beta) * joint^beta, on the support of the joint."""
+
+        def joint(position: PyTree) -> jax.Array:
+            cold, hot = self._joint(position, None), reference(position)
+            return jnp.where(jnp.isfinite(cold), beta * cold + (1 - beta) * hot, cold)
+
+        return dataclasses.replace(self, joint=joint, tempered=True)
+
+    def _joint(self, value: PyTree, context: PyTree) -> jax.Array:
+        assert self.joint is not None
+        return self.joint(self.embed(value, context))
+
+    def _free(self, coordinates: jax.Array, context: PyTree) -> jax.Array:
+        value, log_jacobian = self.space.constrain(coordinates)
+        return jnp.where(log_jacobian == -jnp.inf, -jnp.inf, self._joint(value, context) + log_jacobian)
+
+
+@pytree
+class Model:
+    """The user's log-density, if there is one, and the space of its positions."""
+
+    density: Traced | None
+    space: Space
+    tiling: Tiling = static()
+
+    @staticmethod
+    def of(logdensity: Any, space: Space, args: tuple[Any, ...], shards: int = 1) -> "Model":
+        if logdensity is None:
+            return Model(None, space, Tiling(None, shards))
+        density = trace_density(logdensity, space.layout.example(), args)
+        return Model(density, space, Tiling.of(density.width, space.layout.size, platform(density), shards))
+
+    def target(self) -> Target:
+        return Target(self.space, None if self.density is None else over_chains(self.density), self.tiling)
+
+
+def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name: str = "logdensity") -> Traced:
+    if not callable(logdensity):
+        raise TypeError(f"{name} must be a function of one position, not {type(logdensity).__name__}.")
+
+    def scalar(position: PyTree, *args: Any) -> jax.Array:
+        value = logdensity(position, *args)
+        if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
+            found = f"an array of shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+            raise ValueError(f"{name} must return a scalar, but returned {found}. Is a jnp.sum missing?")
+        if jnp.result_type(value) == jnp.bool_ or jnp.iscomplexobj(value):
+            raise TypeError(f"{name} must return the log of a density, not a {jnp.result_type(value)} value.")
+        return jnp.asarray(value, float_type(value))
+
+    return trace(scalar, position, args=args)

@@ -1,0 +1,51 @@
+"""Evaluating a wide function a tile of chains at a time, to stay in cache and to bound memory."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.tree import PyTree, count_chains
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """`size` chains at a time on each of `shards` devices. With no size, all at once."""
+
+    size: int | None = None
+    shards: int = 1
+
+    @staticmethod
+    def of(width: int, dimension: int, platform: str, shards: int = 1) -> "Tiling":
+        """For a function that makes arrays of `width` elements from a position of `dimension`."""
+        if width <= max(2 * dimension, 32):
+            return Tiling(None, shards)
+        # A CPU wants its arrays in cache, though no fewer than 64 chains while memory allows. A GPU wants few launches.
+        size = max(2**17 // width, min(64, 2**24 // width)) if platform == "cpu" else 2**28 // width
+        return Tiling(1 << max(size, 1).bit_length() - 1, shards)
+
+    def map(self, fn: Callable[..., Any], *trees: PyTree) -> Any:
+        """`fn(*trees)`, for a function that treats each chain on its own."""
+        chains = count_chains(trees)
+        shards = self.shards if chains % self.shards == 0 else 1
+        local = chains // shards
+        if self.size is None or local <= self.size:
+            return fn(*trees)
+        tiles = -(-local // self.size)
+        size = -(-local // tiles)
+
+        def split(leaf: jax.Array) -> jax.Array:
+            shape = leaf.shape[:-1]
+            leaf = leaf.reshape(*shape, shards, local)
+            if tiles * size > local:
+                leaf = jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, tiles * size - local)], mode="edge")
+            return jnp.moveaxis(leaf.reshape(*shape, shards, tiles, size), -2, 0).reshape(tiles, *shape, shards * size)
+
+        def join(leaf: jax.Array) -> jax.Array:
+            shape = leaf.shape[1:-1]
+            leaf = jnp.moveaxis(leaf.reshape(tiles, *shape, shards, size), 0, -2)
+            return leaf.reshape(*shape, shards, tiles * size)[..., :local].reshape(*shape, chains)
+
+        return jax.tree.map(join, jax.lax.map(lambda tile: fn(*tile), jax.tree.map(split, trees)))

@@ -1,0 +1,158 @@
+"""A user's function as a pytree: what it computes is structure, and the arrays that it reads are leaves.
+
+`jit` caches by a function's identity, so it recompiles for a fresh lambda, and returns a stale answer after a global
+changes. Tracing the function on every call, and caching by the trace, avoids both. It also turns traced values that
+the function closes over into ordinary leaves, which can be differentiated and returned from `jit`.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxmc.core.fingerprint import describe, fingerprint, has_own_rules
+from jaxmc.core.tree import PyTree, is_float, pytree, static
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A jaxpr of (constants, args, inputs), compared by what it computes."""
+
+    jaxpr: core.ClosedJaxpr = dataclasses.field(compare=False, repr=False)
+    code: Hashable = dataclasses.field(hash=False, repr=False)
+    digest: int
+    args_structure: Hashable
+    output: Any = dataclasses.field(compare=False, repr=False)  # a tree of shapes and dtypes
+    structures: Hashable
+
+
+@pytree
+class Traced:
+    constants: tuple[jax.Array, ...]
+    args: tuple[jax.Array, ...]
+    program: Program = static()
+
+    def __call__(self, *inputs: PyTree) -> Any:
+        results = core.jaxpr_as_fun(self.program.jaxpr)(*self.constants, *self.args, *jax.tree.leaves(inputs))
+        return jax.tree.unflatten(jax.tree.structure(self.output), results)
+
+    @property
+    def output(self) -> PyTree:
+        return self.program.output
+
+    @property
+    def width(self) -> int:
+        """The number of elements in the largest array that is computed from the inputs."""
+        jaxpr = self.program.jaxpr.jaxpr
+        varying = set(jaxpr.invars[len(self.constants) + len(self.args) :])
+        width = 1
+        for eqn in jaxpr.eqns:
+            if any(not isinstance(var, core.Literal) and var in varying for var in eqn.invars):
+                varying.update(eqn.outvars)
+                width = max(width, _largest(eqn))
+        return width
+
+    def with_args(self, args: tuple[Any, ...]) -> "Traced":
+        """The same function of new `args`, which must be shaped like the old."""
+        if self.program.args_structure is None:
+            return self
+        arrays, structure, _ = _split(args)
+        alike = structure == self.program.args_structure and all(
+            new.shape == old.shape and (new.dtype == old.dtype or is_float(old))
+            for new, old in zip(arrays, self.args, strict=True)
+        )
+        if not alike:
+            raise ValueError(
+                "The new args differ from those of the earlier run in structure, shape or dtype. For other data, "
+                "call sample with jaxmc.per_chain(run.last_position) and a kernel made afresh."
+            )
+        cast = (new if new.dtype == old.dtype else new.astype(old.dtype) for new, old in zip(arrays, self.args, strict=True))
+        return dataclasses.replace(self, args=tuple(cast))
+
+
+def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None = None) -> Traced:
+    """Trace `fn(*inputs, *args)`, of whose inputs only the shapes and dtypes matter."""
+    inputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)
+    arrays, structure, rebuild = _split(args or ())
+    chosen = jax.config.jax_default_matmul_precision
+    with contextlib.nullcontext() if chosen else jax.default_matmul_precision("highest"):
+        closed, output = jax.make_jaxpr(lambda a, x: fn(*x, *rebuild(a)), return_shape=True)(arrays, inputs)
+        constants = tuple(map(_own, closed.consts))
+        # Trace again with the constants as arguments. JAX reuses its conversion of a NumPy array for as long as a
+        # jaxpr holds it, which would hide a later change in place.
+        leaves = (*arrays, *jax.tree.leaves(inputs))
+        jaxpr = jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(closed.jaxpr, c, *x))(constants, leaves)
+        code = fingerprint(jaxpr.jaxpr), _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else None
+    structures = jax.tree.structure(inputs), jax.tree.structure(output)
+    program = Program(jaxpr, code, hash(code), None if args is None else structure, output, structures)
+    return Traced(constants, arrays, program)
+
+
+def with_args(tree: PyTree, args: tuple[Any, ...]) -> PyTree:
+    """Hand new `args` to every traced function in `tree`."""
+    return jax.tree.map(
+        lambda node: node.with_args(args) if isinstance(node, Traced) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, Traced),
+    )
+
+
+def as_args(args: Any) -> tuple[Any, ...]:
+    """Check `args`, and copy its arrays to the device once."""
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(data,).")
+    if type(args) is not tuple:
+        raise TypeError(f"args is spread over the function's parameters: write args=({type(args).__name__}(...),).")
+    arrays, _, rebuild = _split(args)
+    return rebuild(arrays)
+
+
+def _split(args: tuple[Any, ...]) -> tuple[tuple[jax.Array, ...], Hashable, Callable[[Any], Any]]:
+    """Part the numbers and arrays in `args` from the rest, such as strings, flags and functions."""
+    leaves, structure = jax.tree.flatten(args)
+    numeric = [
+        not isinstance(leaf, bool | str) and isinstance(leaf, int | float | np.ndarray | np.number | jax.Array)
+        for leaf in leaves
+    ]
+
+    def rebuild(arrays: Any) -> Any:
+        supply = iter(arrays)
+        return structure.unflatten(next(supply) if used else leaf for leaf, used in zip(leaves, numeric, strict=True))
+
+    arrays = tuple(_own(leaf) for leaf, used in zip(leaves, numeric, strict=True) if used)
+    rest = tuple(
+        None if used else leaf if isinstance(leaf, bool | str) else id(leaf)
+        for leaf, used in zip(leaves, numeric, strict=True)
+    )
+    return arrays, (structure, rest), rebuild
+
+
+def _own(value: Any) -> jax.Array:
+    """`value` as a JAX array that no later change to a NumPy array can reach."""
+    if isinstance(value, jax.Array):
+        return value
+    return jax.device_put(value if isinstance(value, int | float) else np.array(value))
+
+
+def _derivative(jaxpr: core.ClosedJaxpr) -> Hashable:
+    """The fingerprint of the jaxpr's derivative, which shows what its custom rules compute."""
+
+    def pulled_back(*inputs: jax.Array) -> Any:
+        outputs, pull = jax.vjp(lambda *x: [y for y in core.jaxpr_as_fun(jaxpr)(*x) if is_float(y)], *inputs)
+        return [y for y in pull([jnp.ones_like(y) for y in outputs]) if y.dtype != jax.dtypes.float0]
+
+    try:
+        return describe(jax.make_jaxpr(pulled_back)(*jaxpr.in_avals))
+    except (ValueError, TypeError, NotImplementedError):
+        return object()
+
+
+def _largest(eqn: core.JaxprEqn) -> int:
+    inner = (_largest(other) for jaxpr in core.jaxprs_in_params(eqn.params) for other in jaxpr.eqns)
+    return max([1, *inner, *(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)])

@@ -1,0 +1,94 @@
+"""Frozen pytree classes, and operations on trees whose leaves carry chains on their last axis."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+PyTree = Any
+T = TypeVar("T")
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """A field of a `pytree` class that is part of its structure, not one of its leaves."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass that JAX can flatten.
+
+    >>> @jaxmc.extend.pytree
+    ... class Jump:
+    ...     size: float
+    ...     name: str = jaxmc.extend.static(default="jump")
+    >>> jax.tree.leaves(Jump(2.0))
+    [2.0]
+    """
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def where(condition: jax.Array, chosen: T, otherwise: T) -> T:
+    """Choose between two trees, chain by chain."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def take_chains(tree: T, index: Any) -> T:
+    return jax.tree.map(lambda leaf: leaf[..., index], tree)
+
+
+def repeat_chains(tree: T, num_chains: int) -> T:
+    """Give one position a chain axis."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(jnp.asarray(leaf)[..., None], (*jnp.shape(leaf), num_chains)), tree)
+
+
+def chains_first(tree: T) -> T:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tree)
+
+
+def chains_last(tree: T) -> T:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), tree)
+
+
+def count_chains(tree: PyTree) -> int:
+    return jax.tree.leaves(tree)[0].shape[-1]
+
+
+def over_chains(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a function of one chain's values into a function of all chains' values."""
+    return jax.vmap(fn, in_axes=-1, out_axes=-1)
+
+
+def all_per_chain(mask: jax.Array) -> jax.Array:
+    return jnp.all(mask, axis=tuple(range(mask.ndim - 1)))
+
+
+def finite_chains(tree: PyTree) -> jax.Array:
+    """Which chains have only finite values."""
+    return jnp.stack([all_per_chain(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)]).all(0)
+
+
+def is_float(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.floating))
+
+
+def float_type(*values: Any) -> Any:
+    """The float type that holds all `values`: at least float32."""
+    dtype = jnp.result_type(*values, float)
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def poison(broken: jax.Array, tree: T) -> T:
+    """Make every floating leaf NaN where `broken`, and its derivatives too."""
+
+    def leaf(x: jax.Array) -> jax.Array:
+        return x * jnp.where(broken, jnp.nan, 1).astype(x.dtype) if is_float(x) else x
+
+    return jax.tree.map(leaf, tree)
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A matrix product at full precision: a GPU's default keeps ten bits."""
+    return jnp.matmul(a, b, precision="highest")

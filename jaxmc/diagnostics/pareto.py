@@ -1,0 +1,75 @@
+"""The shape k of a sample's upper tail, and Pareto smoothing (Vehtari et al. 2024).
+
+A mean has a finite variance, and so a meaningful error bar, only for k under 1/2.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.compiled import compiled
+
+
+def pareto_k(log_weights: jax.Array) -> jax.Array:
+    """The Pareto k of a vector of log-weights: -inf if the largest are all equal, and inf if too few are positive.
+
+    >>> bool(jaxmc.diagnostics.pareto_k(-0.8 * jnp.log(jax.random.uniform(key, (4096,)))) > 0.5)
+    True
+    """
+    return _smooth(jnp.asarray(log_weights))[1]
+
+
+def pareto_smooth(log_weights: jax.Array) -> jax.Array:
+    """Normalised log-weights, the largest replaced by quantiles of the fitted tail: less variance, for a little bias.
+
+    >>> round(float(jnp.exp(jaxmc.diagnostics.pareto_smooth(jax.random.normal(key, (4096,)))).sum()), 3)
+    1.0
+    """
+    return _smooth(jnp.asarray(log_weights))[0]
+
+
+def heavy_tailed(largest: jax.Array, root_sum_of_squares: jax.Array, limit: float) -> jax.Array:
+    """Whether a mean rests on too heavy a tail, given the largest of its terms in size, in each of many blocks.
+
+    Either k is over `limit` and the largest term matters to the variance, or only a handful of terms are not zero.
+    """
+    top = jax.lax.top_k(largest, min(tail_length(largest.size) + 1, largest.size))[0]
+    matters = top[0] > 0.1 * root_sum_of_squares
+    return matters & (top[0] > 2 * top[-1]) & ((_fit(top / top[0])[0] > limit) | (jnp.sum(top > 0) < 10))
+
+
+def tail_length(size: int) -> int:
+    return math.ceil(min(size / 5, 3 * math.sqrt(size)))
+
+
+@compiled(brief=True)
+def _smooth(log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if log_weights.ndim != 1:
+        raise ValueError(f"log_weights must be a vector, not of shape {log_weights.shape}.")
+    log_weights = log_weights - log_weights.max()
+    top, places = jax.lax.top_k(log_weights, min(tail_length(log_weights.size) + 1, log_weights.size))
+    k, sigma, count = _fit(jnp.exp(top))
+    level = (jnp.arange(len(top), dtype=k.dtype) + 0.5) / count
+    fitted = jnp.minimum(jnp.log(sigma * jnp.expm1(-k * jnp.log(level)) / k + jnp.exp(top[-1])), 0)
+    smoothed = log_weights.at[places].set(jnp.where((level < 1) & jnp.isfinite(k), fitted, top))
+    return jax.nn.log_softmax(smoothed), k
+
+
+def _fit(top: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Zhang and Stephens's (2009) fit to the excesses of descending values, the first being 1, over the last."""
+    excess = jnp.where(top - top[-1] > 1e-4 * top[-1], top - top[-1], 0)  # anything less is rounding
+    count = jnp.sum(excess > 0).astype(top.dtype)
+    quartile = excess[(count - jnp.floor(count / 4 + 0.5)).astype(int)]
+    size = 30 + math.isqrt(len(top) - 1)
+    grid = 1 / excess[0] + (1 - jnp.sqrt(size / (jnp.arange(size, dtype=top.dtype) + 0.5))) / (3 * quartile)
+
+    def shape(b: jax.Array) -> jax.Array:
+        return jnp.log1p(-b[..., None] * excess).sum(-1) / count
+
+    profile = count * (jnp.log(-grid / shape(grid)) - shape(grid) - 1)
+    b = jnp.sum(grid * jax.nn.softmax(jnp.where(jnp.isfinite(profile), profile, -jnp.inf)))
+    k = (count * shape(b) + 5) / (count + 10)  # a weak prior at 1/2
+    flat = (top[-1] > 0.5) & (len(top) > 5)
+    k = jnp.where((count > 4) & ~jnp.isnan(k), k, jnp.where(flat, -jnp.inf, jnp.inf))
+    return k, -shape(b) / b, count

@@ -1,0 +1,37 @@
+"""Ranks as normal scores, in NumPy for concrete arrays and in JAX for traced ones.
+
+NumPy sorts many times faster than XLA does on a CPU, and needs no compiling.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any
+
+
+def namespace(x: Array) -> Any:
+    return np if isinstance(x, np.ndarray) else jnp
+
+
+def normal_scores(x: Array) -> Array:
+    """The normal quantile of each entry's rank among all entries (Blom's offsets), ties sharing their mean rank."""
+    xp, flat = namespace(x), x.ravel()
+    order = xp.argsort(flat)
+    ordered, place = flat[order], xp.arange(flat.size)
+    changes = ordered[1:] != ordered[:-1]
+    running_max = np.maximum.accumulate if xp is np else jax.lax.cummax
+    before = running_max(xp.where(xp.concatenate([xp.ones(1, bool), changes]), place, 0))
+    after = running_max(xp.where(xp.concatenate([xp.ones(1, bool), changes[::-1]]), place, 0))[::-1]
+    # Count from the nearer end, which keeps the upper tail in float32.
+    tail = ((flat.size - 1 - xp.abs(before - after)) / 2 + 5 / 8) / (flat.size + 1 / 4)
+    if xp is jnp:
+        scores = jnp.sign(after - before) * jax.scipy.special.ndtri(tail)
+        return jnp.zeros_like(scores).at[order].set(scores).reshape(x.shape)
+    from scipy.special import ndtri
+
+    result = np.empty(flat.size, x.dtype)
+    result[order] = np.sign(after - before) * ndtri(tail)
+    return result.reshape(x.shape)

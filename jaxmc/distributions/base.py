@@ -1,0 +1,100 @@
+"""What the distributions share: broadcasting, validation, and `sample` in terms of a bulk draw."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.compiled import compiled
+from jaxmc.core.derivatives import refuse_gradient, stopped
+from jaxmc.core.errors import happened, whole_number
+from jaxmc.core.noise import Noise, Shape, seed
+from jaxmc.core.tree import float_type, is_float
+
+
+class Distribution:
+    """A family supplies three static methods of its `parameters`.
+
+    `valid(*parameters)` and `density(x, *parameters)` see ordinary arrays. `draw(noise, *parameters)` sees one more
+    axis, last, whose length is 1 or the number of chains, and returns a draw for each chain.
+    """
+
+    requirement: ClassVar[str]
+    discrete: ClassVar[bool] = False
+    valid: ClassVar[Any]
+    density: ClassVar[Any]
+    draw: ClassVar[Any]
+
+    def parameters(self) -> tuple[jax.Array, ...]:
+        """The fields as floats of one shape."""
+        return tuple(jnp.broadcast_arrays(*as_floats(*vars(self).values())))
+
+    def sample(self, key: jax.Array, sample_shape: int | Shape = ()) -> jax.Array:
+        """Draws with `sample_shape` in front. Invalid parameters raise, or under a trace give NaN (-1 for integers)."""
+        draws, valid = _sample(self._arrays(), seed(key), as_shape(sample_shape))
+        if happened(~valid):
+            raise ValueError(f"{type(self).__name__} needs {self.requirement}, not {self}.")
+        if self.discrete:
+            return refuse_gradient(draws, self, _DISCRETE)
+        return draws
+
+    def log_prob(self, x: Any) -> jax.Array:
+        """The log-density of each event in `x`: -inf outside the support, and NaN for invalid parameters."""
+        parameters = self.parameters()
+        x = jnp.asarray(x)
+        density = self.density(x.astype(float_type(x, parameters[0])), *parameters)
+        return jnp.where(self.valid(*parameters), density, jnp.nan)
+
+    def _arrays(self) -> "Distribution":
+        """With arrays in place of lists, which JAX would take for trees."""
+        lists = {name: jnp.asarray(value) for name, value in vars(self).items() if isinstance(value, list | tuple)}
+        return dataclasses.replace(self, **lists)  # type: ignore[type-var]
+
+
+_DISCRETE = (
+    "A discrete draw has no pathwise derivative. Average over it with the `expectation` of jaxmc.importance_sample "
+    "or jaxmc.sample, which is differentiable, or put jax.lax.stop_gradient on its parameters."
+)
+
+
+@compiled(static=(2,))
+def _sample(distribution: Distribution, words: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+    parameters = (stopped(distribution) if distribution.discrete else distribution).parameters()
+    draws = distribution.draw(Noise.of(words, math.prod(shape)), *(p[..., None] for p in parameters))
+    valid = distribution.valid(*parameters)
+    invalid = jnp.nan if is_float(draws) else -1
+    draws = jnp.where(valid.reshape(valid.shape + (1,) * (draws.ndim - valid.ndim)), draws, np.array(invalid).astype(draws.dtype))
+    return jnp.moveaxis(draws, -1, 0).reshape(*shape, *draws.shape[:-1]), valid.all()
+
+
+def as_shape(shape: int | Shape) -> Shape:
+    return tuple(whole_number("sample_shape", size, 0) for size in (shape if isinstance(shape, tuple | list) else (shape,)))
+
+
+def as_floats(*values: Any) -> list[jax.Array]:
+    arrays = [jnp.asarray(value) for value in values]
+    return [array.astype(float_type(*arrays)) for array in arrays]
+
+
+def positive(*values: jax.Array) -> jax.Array:
+    return jnp.stack([(value > 0) & jnp.isfinite(value) for value in values]).all(0)
+
+
+def supported(inside: jax.Array, x: jax.Array, safe: Any, density: Any) -> jax.Array:
+    """`density(x)` inside the support and -inf outside, where it is evaluated at `safe` to keep gradients finite."""
+    return jnp.where(inside, density(jnp.where(inside, x, safe)), jnp.where(jnp.isnan(x), jnp.nan, -jnp.inf))
+
+
+def until_accepted(noise: Noise, attempt: Any, pending: Any) -> jax.Array:
+    """Rejection sampling in bulk. `attempt(noise)` returns `pending` in the entries that it rejects."""
+
+    def again(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        turn, values = state
+        return turn + 1, jnp.where(values == pending, attempt(noise.at(turn)), values)
+
+    like = jax.eval_shape(attempt, noise)
+    start = jnp.int32(0), jnp.full(like.shape, pending, like.dtype)
+    return jax.lax.while_loop(lambda state: (state[0] < 100) & jnp.any(state[1] == pending), again, start)[1]

@@ -1,0 +1,151 @@
+"""Discrete distributions."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.noise import Noise
+from jaxmc.core.tree import pytree
+from jaxmc.distributions.base import Distribution, as_floats, supported, until_accepted
+from jaxmc.distributions.special import log_poisson
+
+
+@pytree
+class Bernoulli(Distribution):
+    """`values[1]` with log-odds `logits`, and otherwise `values[0]`.
+
+    >>> int(dist.Bernoulli(logits=-jnp.inf, values=(-1, 1)).sample(key))
+    -1
+    """
+
+    _: dataclasses.KW_ONLY
+    logits: Any
+    values: Any = (0, 1)
+    requirement = "logits that are not NaN"
+    discrete = True
+
+    def parameters(self) -> tuple[jax.Array, ...]:
+        (logits,), values = as_floats(self.logits), jnp.asarray(self.values)
+        if values.shape != (2,):
+            raise ValueError(f"Bernoulli needs two values, not {self.values}.")
+        return tuple(jnp.broadcast_arrays(logits, *values))
+
+    @staticmethod
+    def valid(logits: jax.Array, no: jax.Array, yes: jax.Array) -> jax.Array:
+        return ~jnp.isnan(logits)
+
+    @staticmethod
+    def draw(noise: Noise, logits: jax.Array, no: jax.Array, yes: jax.Array) -> jax.Array:
+        u = noise.uniform(logits.shape[:-1], logits.dtype)
+        return jnp.where(u * jnp.exp(-logits) < 1 - u, yes, no)
+
+    @staticmethod
+    def density(x: jax.Array, logits: jax.Array, no: jax.Array, yes: jax.Array) -> jax.Array:
+        return supported((x == yes) | (x == no), x, no, lambda x: jax.nn.log_sigmoid(jnp.where(x == yes, logits, -logits)))
+
+
+@pytree
+class Categorical(Distribution):
+    """An index into the last axis of `logits`, which are log-probabilities up to a constant.
+
+    A draw takes logarithmic time in the number of categories. Probabilities are resolved to 2e-10.
+
+    >>> int(dist.Categorical(logits=jnp.array([-jnp.inf, 0.0, -jnp.inf])).sample(key))
+    1
+    """
+
+    _: dataclasses.KW_ONLY
+    logits: Any
+    requirement = "logits of which one is finite, and none is NaN or +inf"
+    discrete = True
+
+    @staticmethod
+    def valid(logits: jax.Array) -> jax.Array:
+        if logits.ndim == 0:
+            raise ValueError("Categorical needs a vector of logits.")
+        return jnp.all(logits < jnp.inf, -1) & jnp.any(logits > -jnp.inf, -1)
+
+    @staticmethod
+    def draw(noise: Noise, logits: jax.Array) -> jax.Array:
+        size = logits.shape[-2]
+        # Integer counts add up exactly: in float32, a running sum would swallow the rare categories.
+        counts = (jax.nn.softmax(logits, -2) * 4.29e9 + 0.5).astype(jnp.uint32)
+        if size <= 16:
+            *ends, total = itertools.accumulate(counts[..., k, :] for k in range(size))
+            ticket = noise.integers(total, logits.shape[:-2])
+            return sum(((ticket >= end).astype(jnp.int32) for end in ends), jnp.zeros(ticket.shape, jnp.int32))
+        table = jnp.cumsum(counts, -2)
+        ticket = noise.integers(table[..., -1, :], logits.shape[:-2])
+        if logits.shape[-1] > 1:
+            return jnp.sum(table <= ticket[..., None, :], -2, dtype=jnp.int32)
+        return jnp.vectorize(_bisect, signature="(k),(n)->(n)")(table[..., 0], ticket)
+
+    @staticmethod
+    def density(x: jax.Array, logits: jax.Array) -> jax.Array:
+        pick = jnp.vectorize(lambda row, k: row[k.astype(jnp.int32)], signature="(k),()->()")
+        inside = (x >= 0) & (x < logits.shape[-1]) & (x == jnp.floor(x))
+        return supported(inside, x, 0, lambda x: pick(jax.nn.log_softmax(logits), x))
+
+
+def _bisect(table: jax.Array, tickets: jax.Array) -> jax.Array:
+    """How many entries of the sorted `table` are at most each ticket."""
+    return jnp.searchsorted(table, tickets, side="right", method="scan").astype(jnp.int32)
+
+
+@pytree
+class Poisson(Distribution):
+    """The Poisson distribution with mean `rate`.
+
+    >>> float(dist.Poisson(1.0).log_prob(0).round(3))
+    -1.0
+    """
+
+    rate: Any
+    requirement = "a rate from 0 to 2e9"
+    discrete = True
+
+    @staticmethod
+    def valid(rate: jax.Array) -> jax.Array:
+        return (rate >= 0) & (rate <= 2e9)
+
+    @staticmethod
+    def draw(noise: Noise, rate: jax.Array) -> jax.Array:
+        large = (rate >= 10) & Poisson.valid(rate)
+        return jnp.where(large, _transformed_rejection(noise, jnp.where(large, rate, 10)), _inversion(noise, rate))
+
+    @staticmethod
+    def density(x: jax.Array, rate: jax.Array) -> jax.Array:
+        return supported((x >= 0) & (x == jnp.floor(x)), x, 0, lambda x: log_poisson(x, rate))
+
+
+def _inversion(noise: Noise, rate: jax.Array) -> jax.Array:
+    """For rates under 10. The tail is summed from its far end, where a float is precise."""
+    u = noise["small"].uniform(rate.shape[:-1], rate.dtype)
+
+    def descend(state: Any, term: jax.Array) -> Any:
+        tail = state[0] + jnp.exp(term[0] * jnp.log(rate) - rate - term[1])
+        return (tail, state[1] + (u < tail)), None
+
+    terms = jnp.array([(k, math.lgamma(k + 1)) for k in range(48, 0, -1)], rate.dtype)
+    return jax.lax.scan(descend, (jnp.zeros_like(rate), jnp.zeros(u.shape, jnp.int32)), terms)[0][1]
+
+
+def _transformed_rejection(noise: Noise, rate: jax.Array) -> jax.Array:
+    """Algorithm PTRS of Hormann (1993), for rates from 10."""
+    b = 0.931 + 2.53 * jnp.sqrt(rate)
+    a = -0.059 + 0.02483 * b
+    whole = jnp.floor(rate)
+
+    def attempt(noise: Noise) -> jax.Array:
+        u, v = noise.uniform((2, *rate.shape[:-1]), rate.dtype)
+        edge = jnp.minimum(u, 1 - u)
+        offset = jnp.floor((2 * a / edge + b) * (u - 0.5) + (rate - whole) + 0.43)
+        hat = jnp.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b))
+        accepted = (whole + offset >= 0) & (hat <= log_poisson(jnp.maximum(whole + offset, 0), rate))
+        return jnp.where(accepted, whole.astype(jnp.int32) + offset.astype(jnp.int32), -1)
+
+    return until_accepted(noise["large"], attempt, -1)
