@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.core.errors import is_traced
 from jaxmc.core.tree import PyTree, T, is_float
@@ -21,6 +22,11 @@ vanish.defjvp(lambda primals, tangents: (vanish(*primals), tangents[0]))
 def stopped(tree: T) -> T:
     """`stop_gradient`, leaving alone what is not traced."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) and is_float(x) else x, tree)
+
+
+def influence(tree: PyTree) -> Any:
+    """A zero that responds to every traced float in `tree`, and so stands for them all in `refuse_gradient`."""
+    return sum((vanish(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(tree) if is_traced(x) and is_float(x)), np.float32(0))
 
 
 def refuse_gradient(value: T, causes: PyTree, message: str) -> T:

@@ -43,6 +43,14 @@ class Layout:
         """The leaves of each dtype."""
         return {dtype: [i for i, d in enumerate(self.dtypes) if d == dtype] for dtype in dict.fromkeys(self.dtypes)}
 
+    @property
+    def pack_sizes(self) -> dict[Any, int]:
+        return {dtype: sum(math.prod(self.shapes[i]) for i in members) for dtype, members in self.packs.items()}
+
+    def split(self, entries: Any) -> PyTree:
+        """`unpack`, for all packs joined in one array."""
+        return self.unpack([entries[..., part] for part in spans((size,) for size in self.pack_sizes.values())])
+
     def pack(self, tree: PyTree) -> tuple[jax.Array, ...]:
         """One `(entry, chain)` matrix for each dtype, so that what follows compiles once, not once a leaf."""
         leaves = jax.tree.leaves(tree)

@@ -137,10 +137,6 @@ class Noise:
         middle = a * d + (b * d >> 16)
         return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)
 
-    def keys(self) -> jax.Array:
-        """One JAX key for each chain, for a user's function that wants its own."""
-        return jax.random.wrap_key_data(jnp.stack(self.words(), -1), impl="threefry2x32")
-
 
 def _mix(word: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser, a bijection on 32 bits."""

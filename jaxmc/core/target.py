@@ -11,7 +11,7 @@ from jaxmc.core.compiled import platform
 from jaxmc.core.space import Part, Space
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, trace
-from jaxmc.core.tree import PyTree, float_type, over_chains, pytree, static, take_chains
+from jaxmc.core.tree import PyTree, float_type, over_chains, pytree, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,10 @@ class Target:
 
     def given(self, value: PyTree) -> tuple[PyTree, tuple[Any, ...]]:
         """What a conditional is a function of: the whole position, and in a sweep the index."""
-        return (self.embed(value, self.context), ()) if self.entry is None else (self.entry[0], self.entry[1:])
+        if self.entry is None:
+            return self.embed(value, self.context), ()
+        # An exact draw has no use for its own entry, and writing that back would copy the array.
+        return self.embed(value, self.context) if self.tempered else self.entry[0], self.entry[1:]
 
     def within(self, space: Space, rest: PyTree, insert: Callable[[PyTree, PyTree], PyTree]) -> "Target":
         """The conditional of a smaller variable, which `insert(rest, value)` puts back into this one."""
@@ -64,8 +67,9 @@ class Target:
     def block(self, part: Part, value: PyTree) -> "Target":
         return self.within(part.space, value, part.set)
 
-    def of_chains(self, index: Any) -> "Target":
-        return dataclasses.replace(self, context=take_chains(self.context, index))
+    def of_chains(self, select: Callable[[PyTree], PyTree]) -> "Target":
+        """The target of the chains that `select` takes from any tree."""
+        return dataclasses.replace(self, context=select(self.context))
 
     def towards(self, reference: Callable[[PyTree], jax.Array], beta: jax.Array) -> "Target":
         """The density proportional to reference^(1 - beta) * joint^beta, on the support of the joint."""

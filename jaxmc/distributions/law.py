@@ -13,7 +13,7 @@ from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, all_per_chain, finite_chains, float_type, is_float, pytree, static
 from jaxmc.distributions.base import Distribution
 
-_KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
+KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
 
 @pytree
@@ -42,12 +42,12 @@ class Law:
                 raise TypeError(f"{name} must give a distribution, with sample and log_prob, not a {type(distribution).__name__}.")
             kind = type(distribution)
             if (getattr(kind, "sample", None), getattr(kind, "log_prob", None)) != (Distribution.sample, Distribution.log_prob):
-                return jax.tree.map(jnp.asarray, distribution.sample(jax.random.wrap_key_data(key, impl="threefry2x32")))
+                return jax.tree.map(jnp.asarray, distribution.sample(as_key(key)))
             families.append(kind)
             parameters = distribution.parameters()
             return parameters, distribution.valid(*parameters).all()
 
-        traced = trace(source, _KEY, *inputs, args=args)
+        traced = trace(source, KEY, *inputs, args=args)
         drawn = _drawn(families[0], traced.output[0]) if families else traced.output
         layout = Layout.of(drawn) if layout is None else check_fit(drawn, layout, name)
         density = trace(lambda x, *inputs: log_prob(fn(*inputs), x), layout.example(), *inputs, args=args)
@@ -61,7 +61,7 @@ class Law:
     def draw(self, noise: Noise, given: PyTree = None, index: tuple[Any, ...] = ()) -> tuple[PyTree, jax.Array]:
         """A draw for each chain, and whether it is sound."""
         if self.family is None:
-            keys = jax.random.key_data(noise.keys()).T
+            keys = jnp.stack(noise.words())
             drawn, valid = jax.vmap(lambda key, x: self.source(key, x, *index), -1, -1)(keys, given), True
         else:
             size = 1 if given is None else noise.num_chains
@@ -73,6 +73,10 @@ class Law:
 
     def log_prob(self, value: PyTree, given: PyTree = None, index: tuple[Any, ...] = ()) -> jax.Array:
         return jax.vmap(lambda x, y: self.density(x, y, *index), -1)(value, given)
+
+
+def as_key(words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def is_distribution(candidate: Any) -> bool:
@@ -120,4 +124,4 @@ def _drawn(family: Any, parameters: tuple[jax.ShapeDtypeStruct, ...]) -> jax.Sha
     def draw(words: jax.Array, parameters: tuple[jax.Array, ...]) -> jax.Array:
         return family.draw(Noise.of(words, 1), *(p[..., None] for p in parameters))[..., 0]
 
-    return jax.eval_shape(draw, _KEY, parameters)
+    return jax.eval_shape(draw, KEY, parameters)

@@ -1,0 +1,58 @@
+"""Spreading the chain axis over devices, and reading results back from them."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxmc.core.errors import is_traced
+from jaxmc.core.tree import T
+
+
+def as_mesh(devices: Any) -> Mesh | None:
+    """A mesh of one automatic axis: under an explicit one, sorts and gathers across chains fail."""
+    if devices is None:
+        return None
+    flat = np.ravel(devices.devices if isinstance(devices, Mesh) else devices)
+    if not flat.size or not all(isinstance(device, jax.Device) for device in flat) or len(set(flat)) < flat.size:
+        raise TypeError(f"devices must be a mesh, or a list of distinct devices such as jax.devices(), not {devices!r}.")
+    return Mesh(flat, ("chains",), axis_types=(AxisType.Auto,))
+
+
+def shard(tree: T, mesh: Mesh | None, axis: int | None = -1) -> T:
+    """Inside a compiled function, split `axis` of every leaf over the mesh. With no axis, copy each to all."""
+    if mesh is None:
+        return tree
+
+    def leaf(x: jax.Array) -> jax.Array:
+        spec = PartitionSpec() if axis is None or not x.ndim else PartitionSpec(*[None] * (axis % x.ndim), "chains")
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(leaf, tree)
+
+
+def spans_processes(mesh: Mesh | None) -> bool:
+    return mesh is not None and mesh.is_multi_process
+
+
+def to_host(tree: T) -> T:
+    """NumPy copies. Where an array spans processes, every one of them must make this call."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, jax.Array) and not is_traced(x) and not (x.is_fully_addressable or x.is_fully_replicated):
+            from jax.experimental import multihost_utils
+
+            return multihost_utils.process_allgather(x, tiled=True)
+        return np.asarray(x)
+
+    return jax.tree.map(leaf, tree)
+
+
+def agreed(value: Any, mesh: Mesh | None) -> Any:
+    """The first process's `value`, so that all take the same decision."""
+    if not spans_processes(mesh):
+        return value
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.broadcast_one_to_all(np.asarray(value))

@@ -1,0 +1,77 @@
+"""What stays the same throughout a run: the model, what is recorded, and how the chains are arranged."""
+
+import dataclasses
+import math
+
+from jax.sharding import Mesh
+
+from jaxmc.chains.watch import Watch
+from jaxmc.core.groups import Groups
+from jaxmc.core.layout import Layout
+from jaxmc.core.space import Space
+from jaxmc.core.target import Model
+from jaxmc.core.traced import Traced
+from jaxmc.core.tree import PyTree, over_chains, pytree, static
+from jaxmc.kernels.base import Needs
+
+_GROUPS, _LEAST_REPLICATES = 64, 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    num_chains: int
+    lanes: int  # the chains that are run: a multiple of the devices
+    pilots: int
+    starts: int  # chain c is a clone of pilot c % starts, or with 0 has a start of its own
+    continuous: tuple[int, ...]
+    needs: Needs
+    mesh: Mesh | None
+
+    @staticmethod
+    def of(num_chains: int, continuous: tuple[int, ...], needs: Needs, mesh: Mesh | None, warm: bool, own_starts: bool) -> "Plan":
+        lanes, company = lanes_for(num_chains, mesh), needs.company
+        # An ensemble is cloned whole, so that its walkers are distinct.
+        starts = min(max(_GROUPS // company, 1), lanes // 4 // company) * company
+        if own_starts or not warm or starts < 16:
+            return Plan(num_chains, lanes, max(lanes, needs.pilots) if warm else lanes, 0, continuous, needs, mesh)
+        return Plan(num_chains, lanes, max(starts, needs.pilots), starts, continuous, needs, mesh)
+
+    @property
+    def replicates(self) -> Groups:
+        """Sets of chains that are independent of each other."""
+        if self.needs.company > 1:
+            return Groups(self.num_chains, math.ceil(self.num_chains / self.needs.company), self.needs.company)
+        return Groups(self.num_chains, self.starts or min(self.num_chains, _GROUPS))
+
+    @property
+    def batches(self) -> int:
+        """Stretches of time, to make up for too few independent sets."""
+        return math.ceil(_LEAST_REPLICATES / self.replicates.count)
+
+
+def lanes_for(num_chains: int, mesh: Mesh | None) -> int:
+    return num_chains + (0 if mesh is None else -num_chains % mesh.size)
+
+
+@pytree
+class Job:
+    model: Model
+    record: Traced | None
+    plan: Plan = static()
+    streaming: bool = static()  # only moments are kept
+
+    @property
+    def layout(self) -> Layout:
+        """Of what is recorded."""
+        return self.model.space.layout if self.record is None else Layout.of(self.record.output)
+
+    def output(self, value: PyTree) -> PyTree:
+        return value if self.record is None else over_chains(self.record)(value)
+
+    @property
+    def position_watch(self) -> Watch:
+        return Watch(self.model.space, self.plan.continuous)
+
+    @property
+    def watch(self) -> Watch:
+        return self.position_watch if self.record is None else Watch(Space((None,) * len(self.layout.names), self.layout), ())

@@ -1,0 +1,106 @@
+"""The first stage of a run: a few pilot chains find the target and tune the kernel, and are then cloned."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.chains.devices import shard
+from jaxmc.chains.job import Job
+from jaxmc.chains.report import Finding, Findings
+from jaxmc.chains.starts import Starts
+from jaxmc.chains.watch import Monitor
+from jaxmc.core.compiled import compiled
+from jaxmc.core.noise import Noise
+from jaxmc.core.target import Model
+from jaxmc.core.tree import PyTree, count_chains, pytree, take_chains
+from jaxmc.kernels.base import Kernel, Needs
+from jaxmc.tuning.schedule import Schedule
+
+
+@pytree
+class Pilots:
+    kernel: Kernel
+    state: Any
+    schedule: Schedule | None
+
+
+def timetable(needs: Needs, num_warmup: int | None, max_warmup: int | None) -> np.ndarray | None:
+    """The first window, the longest search and the refinement. Of a given warm-up, a third is left for the clones."""
+    if num_warmup == 0:
+        return None
+    pace, limit = needs.pace, num_warmup or max_warmup
+    budget = 50 * pace if limit is None else min(2 * limit // 3, 50 * pace)
+    pace = max(min(pace, budget // 4), 1)
+    refinement = min(3 * pace // 2, budget // 2) if needs.tunes else 0
+    return np.array([pace, budget - refinement, refinement], np.int32)
+
+
+@compiled(brief=True)
+def begin(job: Job, kernel: Kernel, starts: Starts, words: jax.Array, times: Any) -> tuple[Pilots, PyTree, jax.Array, jax.Array]:
+    """The pilots, their positions, which of them are usable, and whether the gradient is blind to the density."""
+    target, count = job.model.target(), job.plan.pilots
+    state, value, usable = starts.place(Noise.of(words, count)["start"], kernel, target)
+    blind = jnp.array(False)
+    if getattr(state, "gradient", None) is not None:
+        blind = jnp.all(state.gradient == 0) & (jnp.ptp(state.logdensity) > 0)
+    if times is None:
+        return Pilots(kernel, state, None), value, usable, blind
+    rows = job.position_watch.rows(value, kernel.height(target, state))
+    return Pilots(kernel.begin_tuning(count), state, Schedule.start(*times, rows)), value, usable, blind
+
+
+@compiled(brief=True)
+def tune(job: Job, pilots: Pilots, words: jax.Array, budget: jax.Array) -> Pilots:
+    """At most `budget` more steps of the schedule."""
+    target, noise, watch = job.model.target(), Noise.of(words, job.plan.pilots), job.position_watch
+    assert pilots.schedule is not None
+    until = pilots.schedule.step + budget
+    grain = np.append(~watch.floating[:-1], 0.1).astype(np.float32)
+
+    def step(pilots: Any) -> Pilots:
+        kernel, now = pilots.kernel, noise["tune"].at(pilots.schedule.step)
+        state, info = kernel.advance(now, target, pilots.state)
+
+        def look() -> tuple[jax.Array, jax.Array | None]:
+            return watch.rows(kernel.read(target, state), kernel.height(target, state)), kernel.log_volume()
+
+        schedule, phase = pilots.schedule.tick(now["cull"], look, grain, target.space.dimension)
+        state = state if kernel.log_volume() is None else take_chains(state, phase.parents)
+        return Pilots(kernel.update(info, phase), state, schedule)
+
+    return jax.lax.while_loop(lambda p: p.schedule.step < jnp.minimum(until, p.schedule.end), step, pilots)
+
+
+@compiled(brief=True)
+def release(job: Job, pilots: Pilots) -> tuple[Kernel, Any, Any, Findings]:
+    """The frozen kernel, the state of every chain, the monitor's calibration, and what the tuning has to report."""
+    plan, target, kernel, state = job.plan, job.model.target(), pilots.kernel, pilots.state
+    some = take_chains(state, slice(128))
+    calibration = Monitor.calibrate(job.watch.rows(job.output(kernel.read(target, some)), kernel.height(target, some)))
+    findings = {}
+    if pilots.schedule is not None:
+        volume, discards = kernel.log_volume(), pilots.schedule.discards
+        if volume is not None:
+            lead = discards.log_mass - jnp.mean(kernel.height(target, state) + volume)
+            findings = {"discarded": Finding.of(lead > -5, lead), "replaced": Finding.of(discards.count > 0, discards.count)}
+        kernel = kernel.freeze()
+    state = take_chains(state, jnp.arange(plan.lanes) % plan.starts if plan.starts else slice(plan.lanes))
+    kernel, calibration, findings = shard((kernel, calibration, findings), plan.mesh, None)
+    return kernel, shard(state, plan.mesh), calibration, findings
+
+
+def audit(model: Model, kernel: Kernel, value: PyTree, words: jax.Array) -> dict[str, jax.Array]:
+    """`kernel.audit` on a few chains."""
+    return _audit(model, kernel, _few(value), words)
+
+
+@compiled(brief=True)
+def _few(value: PyTree) -> PyTree:
+    return take_chains(value, jnp.arange(16) % count_chains(value))
+
+
+@compiled(brief=True)
+def _audit(model: Model, kernel: Kernel, value: PyTree, words: jax.Array) -> dict[str, jax.Array]:
+    return kernel.audit(Noise.of(words, count_chains(value))["audit"], model.target(), value)

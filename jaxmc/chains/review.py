@@ -1,0 +1,103 @@
+"""Examining a stretch of the chains for everything that would make its draws untrustworthy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.chains import agreement
+from jaxmc.chains.job import Job
+from jaxmc.chains.report import Finding, Findings
+from jaxmc.chains.watch import Monitor
+from jaxmc.core.groups import Groups
+from jaxmc.core.tree import PyTree, all_per_chain
+from jaxmc.kernels.info import Info
+
+UNSETTLED = ("groups", "chains", "drift", "round_trips")  # what more burn-in may cure
+HOPELESS = ("broken", "not_finite", "edge")  # and what it will not
+
+
+def of_mixing(job: Job, monitor: Monitor) -> Findings:
+    def worst(excess: jax.Array, value: jax.Array) -> Finding:
+        place = jnp.argmax(excess)
+        return Finding.of(excess.max() > 1, value.ravel()[place], place % excess.shape[1])
+
+    plan, seen = job.plan, monitor.counts.sum()
+    finite = jnp.isfinite(monitor.chain_means).all((0, 2))
+    findings = {"not_finite": Finding.of(~finite.all(), row=jnp.argmin(finite))}
+    findings["drift"] = worst(*agreement.drift(monitor, Groups(plan.lanes, plan.starts or min(plan.lanes, 64))))
+    if plan.starts:
+        findings["groups"] = worst(*agreement.between_groups(monitor, Groups(plan.lanes, plan.starts)))
+    else:
+        excess, rhat = agreement.between_halves(monitor)
+        findings["chains"] = worst(jnp.where(seen < agreement.LEAST_SPLIT, 0, excess), rhat)
+        findings["too_short"] = Finding.of(seen < agreement.LEAST_SPLIT)
+    if plan.continuous:
+        far = agreement.stragglers(monitor) * job.watch.floating
+        findings["tails"] = Finding.of((seen >= 16) & (far.max() > 0.003 * plan.lanes), far.max(), far.argmax())
+    return findings
+
+
+def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool) -> Findings:
+    """From the totals over `steps` transitions, of a `history` of that many in all."""
+    events: dict[str, Any] = {}
+    for name, count in counts.all_events():
+        events[name] = events.get(name, 0) + count.sum(dtype=jnp.float32)
+    chains = counts.accepted.shape[-1]
+    total = jnp.float32(steps) * chains
+    findings = {name: Finding.of(events[name] > 0, events[name]) for name in ("nan", "wall", "divergent") if name in events}
+    findings["broken"] = Finding.of(events.get("invalid", 0) > 0)
+    if "infinite" in events:
+        findings["infinite"] = Finding.of(events["infinite"] > 1e-4 * total, events["infinite"] / total)
+    if "divergent" in events:
+        # Divergences at the full step are harmless where quarter steps, which get further, have none.
+        rate, finest = events["divergent"] / total, events.get("finest", 0)
+        fine_rate = events.get("divergent_at_finest", 0) / jnp.maximum(finest, 1000)
+        findings["divergences"] = Finding.of(jnp.where(finest > 0, (fine_rate > 1e-3) | (rate > 0.05), rate > 1e-3), rate)
+    if "cramped" in events:
+        findings["step_size"] = Finding.of(events["cramped"] > 0.5 * total)
+    if "round_trip" in events:
+        trips = events["round_trip"] / total * history
+        findings["round_trips"] = Finding.of(trips < 1, trips)
+
+    # A chain is stuck if it accepted nothing where the others' rate promised plenty, or if nothing ever moved.
+    stuck = (counts.accepted.sum() == 0) & (total >= 200) & jnp.ones(chains, bool)
+    for _, part in counts.ends():
+        stuck |= (part.accepted == 0) & (part.accepted.mean() >= 20)
+        stuck |= floating & (part.accepted.sum() == 0) & (total - jnp.sum(part.events.get("skipped", 0)) >= 200)
+    findings["stuck"] = Finding.of(stuck.sum() > chains / 2048, stuck.sum())
+    return findings
+
+
+def of_floats(job: Job, value: PyTree, height: jax.Array) -> Findings:
+    """From the last position. Rows here are the continuous leaves' unconstrained coordinates."""
+    findings = {}
+    if job.plan.needs.density:
+        size = jnp.abs(height).mean()
+        findings["precision"] = Finding.of(size * jnp.finfo(height.dtype).eps > 0.125, size)
+    if job.plan.continuous:
+        part = job.model.space.part(list(job.plan.continuous))
+        free, limits = part.space.unconstrain(part.get(value)), jnp.finfo(part.space.dtype)
+        beyond = ~(jnp.abs(free) < limits.max**0.4)
+        if any(constraint is not None for constraint in part.space.constraints):
+            beyond |= _near_bound(part.space, free)
+        count = beyond.sum(-1)
+        findings["edge"] = Finding.of(count.max() > 0.003 * len(height), count.max(), count.argmax())
+        if len(height) >= 16:
+            spread = jnp.abs(free - free[:, :1]).mean(-1)
+            coarse = (spread > 0) & (spread < 2 * limits.eps * jnp.abs(free[:, 0]))
+            findings["resolution"] = Finding.of(coarse.any(), row=coarse.argmax())
+    return findings
+
+
+def _near_bound(space: Any, free: jax.Array) -> jax.Array:
+    """The coordinates of leaves that three more units either way would round out of their constraint."""
+    shifted = [jax.tree.leaves(space.constrain(free + shift)[0]) for shift in (-3, 3)]
+    rows = []
+    for i, (constraint, shape) in enumerate(zip(space.constraints, space.free_shapes, strict=True)):
+        inside = jnp.ones((*shape, free.shape[-1]), bool)
+        for leaves in shifted if constraint is not None else ():
+            held = constraint.contains(leaves[i])
+            inside &= held if constraint.elementwise else all_per_chain(held)
+        rows.append(~inside.reshape(-1, free.shape[-1]))
+    return jnp.concatenate(rows)

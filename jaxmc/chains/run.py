@@ -1,0 +1,208 @@
+"""The result of `sample`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.averages import Draws
+from jaxmc.chains.job import Job
+from jaxmc.chains.report import NOTES, PROBLEMS, Findings, sentences
+from jaxmc.chains.stores import Moments, Running, Stored
+from jaxmc.chains.stretch import Verdict
+from jaxmc.chains.summary import Summary, summarize
+from jaxmc.core.compiled import compiled
+from jaxmc.core.derivatives import refuse_gradient
+from jaxmc.core.errors import is_traced
+from jaxmc.core.tree import PyTree, poison, pytree, static
+from jaxmc.estimate import Estimate
+from jaxmc.kernels.base import NO_GRADIENT, Kernel
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_NO_SCORE = (
+    "This run cannot be differentiated: its derivatives come from the joint log-density at the stored positions. "
+    "Give sample the logdensity, leave out record=, and put the function into run.expectation(f)."
+)
+
+
+@pytree
+class History:
+    """What a run carries over from its warm-up, and into `resume`."""
+
+    words: jax.Array
+    num_warmup: Any
+    steps: Any  # since the warm-up
+    calibration: Any
+    findings: Findings
+    thin: int = static()
+    alike: tuple[str, ...] = static()  # the leaves that had the same start in every chain
+
+    def after(self, steps: Any, wrong: Any) -> "History":
+        broken = dataclasses.replace(self.findings["broken"], found=self.findings["broken"].found | wrong)
+        return dataclasses.replace(self, steps=self.steps + steps, findings=self.findings | {"broken": broken})
+
+
+@pytree
+class Run:
+    """Draws, the verdict on them, and estimates from them. It is a pytree, so `jit` and `vmap` can return it.
+
+    Attributes:
+        converged: false for anything that makes the draws untrustworthy. `problems` says what.
+        acceptance_rate: over every transition after the warm-up, and for Gibbs by block.
+        kernel: as the warm-up left it.
+        last_position: of every chain, on a leading axis, with gradients stopped.
+
+    >>> run = jaxmc.sample(key, lambda x: -x**2 / 2, 0.0)
+    >>> run.draws.shape, run.problems, round(float(run.expectation(jnp.square).value))
+    ((1024, 100), {}, 1)
+    """
+
+    converged: jax.Array
+    acceptance_rate: Any
+    kernel: Kernel
+    last_position: PyTree
+    job: Job
+    causes: Any  # zero, but it responds to everything that the chains depend on
+    state: Any
+    store: Stored | Running
+    findings: Findings
+    history: History
+    num_draws: int = static()
+
+    @staticmethod
+    def of(job: Job, causes: Any, kernel: Kernel, state: Any, store: Any, last: PyTree, verdict: Verdict, history: History, num_draws: int) -> "Run":
+        findings, converged = verdict.findings | history.findings, verdict.healthy
+        if job.plan.lanes > job.plan.num_chains:
+            last = jax.tree.map(lambda x: x[: job.plan.num_chains], last)
+            store = store if job.streaming else jax.tree.map(lambda x: x[: job.plan.num_chains], store)
+        earlier = [finding.found for name, finding in history.findings.items() if name in PROBLEMS]
+        if is_traced((converged, earlier)):
+            broken = verdict.findings["broken"].found | history.findings["broken"].found
+            findings["broken"] = dataclasses.replace(findings["broken"], found=broken)
+            converged, (store, last) = converged & ~jnp.array(earlier).any(), poison(broken, (store, last))
+        elif any(earlier):
+            converged = jnp.zeros_like(converged)
+        return Run(converged, verdict.acceptance_rate, kernel, last, job, causes, state, store, findings, history, num_draws)
+
+    @property
+    def num_warmup(self) -> Any:
+        """The steps of tuning and burn-in that were used."""
+        return self.history.num_warmup
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """For each chain, the group with which it shared a start. None if they shared none."""
+        plan = self.job.plan
+        return np.arange(plan.num_chains) % plan.starts if plan.starts else None
+
+    @property
+    def draws(self) -> PyTree:
+        """The position, or what was recorded, with leaves shaped `(chain, draw, ...)`."""
+        if is_traced(self._packs):
+            return refuse_gradient(self.job.layout.unpack(self._packs), self.causes, NO_GRADIENT)
+        return refuse_gradient(jax.tree.map(lambda x: x, self._unpacked), self.causes, NO_GRADIENT)
+
+    def expectation(self, f: Callable[[PyTree], PyTree] | None = None) -> Estimate:
+        """The mean of `f(position)`, or of the position. It is differentiable to any order in the target and in `f`."""
+        if self.job.streaming and f is None:
+            return self.moments.mean
+        return self._each(lambda run: run._guarded(run._as_draws().expectation(f, run.converged)))
+
+    @property
+    def log_normalizer_change(self) -> jax.Array:
+        """Zero, with the derivatives of the log of the target's normalising constant."""
+        return self.log_normalizer_estimate.value
+
+    @property
+    def log_normalizer_estimate(self) -> Estimate:
+        """`log_normalizer_change` as an `Estimate`, to which `jaxmc.gradient` gives error bars."""
+        return self._each(lambda run: run._guarded(run._as_draws().log_normalizer(run.converged)))
+
+    @property
+    def moments(self) -> Moments:
+        """The mean and variance that `record=jaxmc.moments(f)` kept."""
+        if not self.job.streaming:
+            raise ValueError("This run stored draws, not moments: use run.expectation(f).")
+        return self._each(lambda run: run._guarded(_moments(run.store, run.job, run.converged, run.num_draws)))
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why `converged` is false: a sentence, with what to do, under the name of each check that failed."""
+        return self._say(PROBLEMS)
+
+    def summary(self) -> Summary:
+        """A table of each entry's mean, sd, quantiles, error bar, ESS and R-hat, and then any problems in words."""
+        problems, notes = list(self.problems.values()), list(self._say(NOTES).values())
+        if self.history.alike:
+            names = ", ".join(f"'{name}'" for name in self.history.alike[:10])
+            notes.append(f"Every chain started {names} at one value. To look for other modes, give init as a function of a key.")
+        kept = self.moments if self.job.streaming else self._packs
+        return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes)
+
+    def to_arviz(self) -> Any:
+        """An `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x."""
+        from jaxmc.interop.arviz import to_arviz
+
+        return to_arviz(self._single("to_arviz"))
+
+    def plot(self, kind: str = "overview", names: Any = None) -> "Figure":
+        """A figure of the "overview", "trace", "marginal", "pairs" or "convergence" of the entries or leaves `names`."""
+        from jaxmc.interop.plots import plot_run
+
+        return plot_run(self._single("plot"), kind, names)
+
+    def __repr__(self) -> str:
+        return f"Run({self.job.plan.num_chains} chains, {self.num_draws} draws, converged={self.converged})"
+
+    @property
+    def _packs(self) -> tuple[jax.Array, ...]:
+        if not isinstance(self.store, Stored):
+            raise ValueError("This run kept only moments, and has no draws: read run.moments, or put f into jaxmc.moments(f).")
+        return self.store.packs
+
+    @functools.cached_property
+    def _unpacked(self) -> PyTree:
+        with jax.ensure_compile_time_eval():
+            return (_unpack if len(self.job.layout.names) > 1 else _unpack.__wrapped__)(self._packs, self.job.layout)  # type: ignore[attr-defined]
+
+    @property
+    def _differentiable(self) -> bool:
+        return self.job.record is None and self.job.model.density is not None and not self.job.streaming
+
+    def _as_draws(self) -> Draws:
+        model, plan = self.job.model if self._differentiable else None, self.job.plan
+        return Draws(self._packs, None, model, self.findings["broken"].found, self.job.layout, plan.replicates, plan.batches)
+
+    def _guarded(self, result: Any) -> Any:
+        return result if self._differentiable else refuse_gradient(result, self.causes, _NO_SCORE)
+
+    def _each(self, fn: Callable[["Run"], Any]) -> Any:
+        """`fn` of this run, or if it came from `vmap` of each run in it."""
+        return jax.vmap(lambda run: run._each(fn))(self) if np.ndim(self.converged) else fn(self)
+
+    def _single(self, what: str) -> "Run":
+        if is_traced(self.converged) or np.ndim(self.converged):
+            raise ValueError(f"{what} needs one finished run, outside jit. Take one from vmap with jax.tree.map(lambda x: x[i], run).")
+        return self
+
+    def _say(self, table: dict[str, str]) -> dict[str, str]:
+        def label(name: str, row: int) -> str:
+            return (self.job.position_watch if name in ("edge", "resolution") else self.job.watch).label(row)
+
+        return sentences(self._single("A report").findings, table, label)
+
+
+@compiled(brief=True, static=(1,))
+def _unpack(packs: tuple[jax.Array, ...], layout: Any) -> PyTree:
+    return layout.unpack(packs)
+
+
+@compiled(brief=True, static=(3,))
+def _moments(store: Running, job: Job, reliable: jax.Array, num_draws: int) -> Moments:
+    return store.estimates(job, num_draws, reliable)

@@ -1,0 +1,126 @@
+"""Where chains start: around one position, from a function of a key, or each where the user says."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.layout import Layout, leaf_name
+from jaxmc.core.noise import Noise
+from jaxmc.core.positions import as_position
+from jaxmc.core.space import Space
+from jaxmc.core.target import Target
+from jaxmc.core.traced import Traced, trace
+from jaxmc.core.tree import PyTree, chains_last, over_chains, pytree, repeat_chains, static, take_chains, where
+from jaxmc.distributions.law import KEY, as_key
+from jaxmc.kernels.base import Kernel
+
+_ATTEMPTS = 60
+
+
+@pytree
+class PerChain:
+    positions: PyTree
+
+
+def per_chain(positions: PyTree) -> PerChain:
+    """Give each chain its own start. The leading axis of every leaf sets the number of chains.
+
+    >>> starts = jaxmc.per_chain(jax.random.normal(key, (200, 3)))
+    >>> jaxmc.sample(key, lambda x: -jnp.sum(x**2) / 2, starts).draws.shape
+    (200, 100, 3)
+    """
+    return PerChain(positions)
+
+
+@pytree
+class Starts:
+    """`source` is one position, a traced function of a key, or with a `count` that many positions."""
+
+    source: Any
+    count: int | None = static()
+    dispersed: tuple[int, ...] = static()  # the leaves that are spread around one position
+
+    @staticmethod
+    def of(init: Any, kernel: Kernel, disperse: bool) -> "Starts":
+        if isinstance(init, PerChain):
+            positions = as_position(init.positions, kernel.continuous)
+            counts = {leaf_name(path): leaf.shape[:1] for path, leaf in jax.tree.leaves_with_path(positions)}
+            if len(set(counts.values())) != 1 or not all(count and count[0] for count in counts.values()):
+                raise ValueError(f"per_chain needs one leading axis of chains on every leaf, but they have {counts}.")
+            return Starts(positions, len(jax.tree.leaves(positions)[0]), ())
+        if callable(init) and (isinstance(init, jax.tree_util.Partial) or jax.tree.leaves(init) == [init]):
+            return Starts(trace(lambda words: as_position(init(as_key(words)), kernel.continuous), KEY), None, ())
+        position = as_position(init, kernel.continuous)
+        return Starts(position, None, continuous_leaves(kernel, Layout.of(position)) if disperse else ())
+
+    @property
+    def single(self) -> bool:
+        return self.count is None and not isinstance(self.source, Traced)
+
+    def example(self) -> PyTree:
+        if isinstance(self.source, Traced):
+            return self.source.output
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[not self.single :], x.dtype), self.source)
+
+    def place(self, noise: Noise, kernel: Kernel, target: Target) -> tuple[Any, PyTree, jax.Array]:
+        """Each chain's state and position, and whether it is usable. A random start is redrawn until it is."""
+
+        def attempt(turn: Any) -> Any:
+            value = self._draw(noise.at(turn), target.space, turn)
+            state = kernel.start(target, value)
+            return state, value, kernel.usable(target, state) & target.space.contains(value)
+
+        if not (self.dispersed or isinstance(self.source, Traced)):
+            return attempt(0)
+        attempt = jax.jit(attempt)
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, jnp.int32(0)))
+
+        def again(carry: Any) -> Any:
+            return carry[0] + 1, where(carry[1][2], carry[1], attempt(carry[0]))
+
+        return jax.lax.while_loop(lambda c: (c[0] <= _ATTEMPTS) & ~c[1][2].all(), again, (jnp.int32(0), nothing))[1]
+
+    def _draw(self, noise: Noise, space: Space, turn: Any) -> PyTree:
+        if isinstance(self.source, Traced):
+            return over_chains(self.source)(jnp.stack(noise.words()))
+        if self.count is not None:
+            value = chains_last(self.source)
+            return value if self.count == noise.num_chains else take_chains(value, jnp.arange(noise.num_chains) % self.count)
+        value = repeat_chains(self.source, noise.num_chains)
+        if not self.dispersed:
+            return value
+        # After a few tries, every other one is nearer, in case the support is small. The last is the position itself.
+        part = space.part(list(self.dispersed))
+        radius = jnp.where((turn < 5) | (turn % 2 == 0), 2, 2.0 ** ((5 - turn) / 2)).astype(part.space.dtype)
+        centre = part.space.unconstrain(repeat_chains(part.get(self.source), 1))
+        free = centre + radius * (2 * noise.uniform((part.space.dimension,), centre.dtype) - 1)
+        return where(turn == _ATTEMPTS, value, part.set(value, part.space.constrain(free)[0]))
+
+
+def continuous_leaves(kernel: Kernel, layout: Layout) -> tuple[int, ...]:
+    return tuple(sorted(kernel.continuous(layout.structure.unflatten(range(len(layout.names))))))
+
+
+def complaint(kernel: Kernel, target: Target, values: PyTree, usable: jax.Array) -> str:
+    """Why the first unusable chain cannot start."""
+    chain, space = int(np.argmin(usable)), target.space
+    value = take_chains(values, slice(chain, chain + 1))
+    leaves = dict(zip(space.layout.names, jax.tree.leaves(value), strict=True))
+    shown = ", ".join(f"'{name}' = {np.array2string(np.asarray(x[..., 0]), threshold=6)}" for name, x in list(leaves.items())[:8])
+    opening = f"Chain {chain} cannot start at {shown}"
+    for (name, leaf), constraint in zip(leaves.items(), space.constraints, strict=True):
+        if not np.isfinite(leaf).all():
+            return f"{opening}: the leaf '{name}' is not finite."
+        if constraint is not None and not constraint.contains(leaf).all():
+            return f"{opening}: the leaf '{name}' is not strictly inside its constraint."
+    state = kernel.start(target, value)
+    height = float(kernel.height(target, state)[0])
+    if np.isfinite(height) and hasattr(state, "gradient"):
+        name = space.leaf_of(int(np.argmin(np.isfinite(state.gradient))))
+        return (
+            f"{opening}: the gradient for the leaf '{name}' is not finite. A jnp.where over a NaN branch does that. "
+            "Mend it, start elsewhere, or use jaxmc.random_walk(), which needs no gradient."
+        )
+    return f"{opening}: the log-density is {height}. Start inside the support, declare it with constraints=, and check the data for NaN."

@@ -1,0 +1,141 @@
+"""Where kept draws go: into arrays, or into running moments."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.averages import as_float_tree
+from jaxmc.chains.devices import shard
+from jaxmc.chains.job import Job
+from jaxmc.core.layout import stack_rows
+from jaxmc.core.sums import Sum
+from jaxmc.core.traced import Traced, trace
+from jaxmc.core.tree import PyTree, matmul, pytree, where
+from jaxmc.estimate import Estimate
+
+
+@dataclasses.dataclass(frozen=True)
+class Streaming:
+    f: Callable[[PyTree], PyTree] | None
+
+
+def moments(f: Callable[[PyTree], PyTree] | None = None) -> Streaming:
+    """For `record=`: keep the running mean and variance of `f(position)`, or of the position, and store no draws.
+
+    >>> run = jaxmc.sample(key, lambda x: -x**2 / 8, 0.0, record=jaxmc.moments())
+    >>> round(abs(float(run.moments.mean.value))), round(float(run.moments.variance.value))
+    (0, 4)
+    """
+    return Streaming(f)
+
+
+def trace_record(record: Any, position: PyTree) -> Traced | None:
+    fn = record.f if isinstance(record, Streaming) else record
+    if fn is None:
+        return None
+    if not callable(fn) or fn is moments:
+        raise TypeError(f"record must be a function of one position, or jaxmc.moments(f), not {record!r}.")
+    convert = as_float_tree if isinstance(record, Streaming) else lambda tree: jax.tree.map(jnp.asarray, tree)
+    traced = trace(lambda x: convert(fn(x)), position)
+    if not sum(leaf.size for leaf in jax.tree.leaves(traced.output)):
+        raise ValueError("record returned no values.")
+    return traced
+
+
+@pytree
+class Stored:
+    """A `(chain, draw, entry)` array for each dtype."""
+
+    packs: tuple[jax.Array, ...]
+
+    def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "Stored":
+        """Write a draw. One whose thinning is not yet `whole` will be written again."""
+        pairs = zip(self.packs, job.layout.pack(output), strict=True)
+        return Stored(tuple(jax.lax.dynamic_update_index_in_dim(pack, new.T, index, 1) for pack, new in pairs))
+
+    def sharded(self, job: Job) -> "Stored":
+        return shard(self, job.plan.mesh, 0)
+
+
+@pytree
+class Moments:
+    """The `mean` and the `variance` of what a run recorded, each an `Estimate`.
+
+    >>> run = jaxmc.sample(key, lambda x: -x**2 / 2, 0.0, record=jaxmc.moments(jnp.abs))
+    >>> round(float(run.moments.mean.value), 1)
+    0.8
+    """
+
+    mean: Estimate
+    variance: Estimate
+
+
+@pytree
+class Running:
+    """Welford's recurrences with compensated sums, shaped `(batch, entry, chain)`."""
+
+    counts: jax.Array
+    mean: Sum
+    squares: Sum
+
+    def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "Running":
+        batches = len(self.counts)
+        batch = jnp.minimum(index // jnp.maximum(total // batches, 1), batches - 1)
+        old = where(index == 0, jax.tree.map(jnp.zeros_like, self), self) if batches > 1 else self
+        now = jax.tree.map(lambda x: jnp.where(index == 0, 0, x[batch]), old)
+        x = stack_rows([leaf.astype(job.layout.float_type) for leaf in job.layout.pack(output)])
+        deviation, count = (x - now.mean.total) + now.mean.lost, now.counts + 1
+        share = 1 / count.astype(x.dtype)
+        new = Running(count, now.mean.add(deviation * share), now.squares.add(deviation**2 * (1 - share)))
+        return jax.tree.map(lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, batch, 0), old, where(whole, new, now))
+
+    def sharded(self, job: Job) -> "Running":
+        return Running(shard(self.counts, job.plan.mesh, None), *shard((self.mean, self.squares), job.plan.mesh))
+
+    def estimates(self, job: Job, num_draws: int, reliable: jax.Array) -> Moments:
+        groups, used = job.plan.replicates, min(len(self.counts), num_draws)
+        means, squares = (x.total[:used, :, : groups.num_chains] for x in (self.mean, self.squares))
+        counts = self.counts[:used].astype(means.dtype)
+        weights = jnp.outer(counts / counts.sum(), groups.sizes / groups.num_chains).ravel().astype(means.dtype)
+
+        def estimate(values: jax.Array) -> tuple[jax.Array, Estimate]:
+            origin = values[0, :, 0]
+            parts = jnp.moveaxis(groups.mean(values - origin[:, None]), 1, -1).reshape(len(weights), -1)
+            value = origin + matmul(weights, parts)
+            return value, Estimate.of(job.layout.split(value), job.layout.split(origin + parts), reliable)
+
+        centre, mean = estimate(means)
+        return Moments(mean, estimate(squares / counts[:, None, None] + (means - centre[:, None]) ** 2)[1])
+
+
+def empty_store(job: Job, num_draws: int) -> Stored | Running:
+    lanes, layout = job.plan.lanes, job.layout
+    if job.streaming:
+        like = jax.ShapeDtypeStruct((job.plan.batches, layout.size, lanes), layout.float_type)
+        return Running(jnp.zeros(job.plan.batches, jnp.int32), Sum.zeros_like(like), Sum.zeros_like(like)).sharded(job)
+    return Stored(tuple(jnp.zeros((lanes, num_draws, size), dtype) for dtype, size in layout.pack_sizes.items())).sharded(job)
+
+
+def check_room(job: Job, num_draws: int) -> None:
+    """Refuse draws that would take over half the memory: reading them back may need as much again."""
+    if job.streaming:
+        return
+    size = job.plan.lanes * num_draws * sum(dtype.itemsize * count for dtype, count in job.layout.pack_sizes.items())
+    devices = [jax.local_devices()[0]] if job.plan.mesh is None else list(job.plan.mesh.devices)
+    local = next(device for device in devices if device.process_index == jax.process_index())
+    if local.platform != "cpu":
+        room = (local.memory_stats() or {}).get("bytes_limit", np.inf) * len(devices)
+    elif hasattr(os, "sysconf"):
+        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * len({device.process_index for device in devices})
+    else:
+        return
+    if 2 * size > room:
+        raise MemoryError(
+            f"The draws would take {size / 1e9:,.1f} GB, over half of the {room / 1e9:,.1f} GB of memory. Keep fewer "
+            "with thin= and a smaller num_draws, keep less of each with record=, or none with record=jaxmc.moments(f)."
+        )

@@ -1,0 +1,102 @@
+"""The few numbers of each chain by which convergence is judged, and their running means."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.layout import entry_name, stack_rows
+from jaxmc.core.noise import Noise
+from jaxmc.core.space import Space
+from jaxmc.core.tree import PyTree, is_float, matmul, pytree
+
+_POOLED = 8  # the rows of a larger discrete leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Watch:
+    """Rows for a tree: its `free` leaves unconstrained, its other floats, its discrete leaves pooled, the log-density."""
+
+    space: Space
+    free: tuple[int, ...]
+
+    def rows(self, value: PyTree, height: jax.Array) -> jax.Array:
+        leaves, part = jax.tree.leaves(value), self.space.part(list(self.free))
+        rows = [part.space.unconstrain(part.get(value))] if self.free else []
+        rows += [leaves[i] if floating else _pool(leaves[i]) for i, floating in self._others]
+        dtype = jnp.result_type(self.space.dtype, height)
+        return stack_rows([row.astype(dtype) for row in (*rows, height)])
+
+    @property
+    def floating(self) -> np.ndarray:
+        """Which rows are entries of floating leaves."""
+        return np.concatenate([np.full(math.prod(shape), floating) for _, shape, floating in self._blocks] + [[False]])
+
+    def label(self, row: int) -> str:
+        for i, shape, _ in self._blocks:
+            if row < math.prod(shape):
+                name = self.space.layout.names[i]
+                whole = shape == self.space.layout.shapes[i]
+                return f"'{entry_name(name, np.unravel_index(row, shape)) if whole else name}'"
+            row -= math.prod(shape)
+        return "the log-density"
+
+    @property
+    def _others(self) -> list[tuple[int, bool]]:
+        leaves = jax.tree.leaves(self.space.layout.example())
+        return [(i, is_float(leaf)) for i, leaf in enumerate(leaves) if i not in self.free]
+
+    @property
+    def _blocks(self) -> list[tuple[int, tuple[int, ...], bool]]:
+        shapes, free_shapes = self.space.layout.shapes, self.space.free_shapes
+        others = [(i, shapes[i] if ok or math.prod(shapes[i]) <= _POOLED else (_POOLED,), ok) for i, ok in self._others]
+        return [(i, free_shapes[i], True) for i in self.free] + others
+
+
+def _pool(leaf: jax.Array) -> jax.Array:
+    """The sum and a few fixed random projections: single rare entries would raise false alarms."""
+    flat = leaf.reshape(-1, leaf.shape[-1]).astype(jnp.float32)
+    if len(flat) <= _POOLED:
+        return flat
+    weights = Noise.of(jnp.zeros(2, jnp.uint32), len(flat)).normal((_POOLED,))
+    return matmul(weights.at[0].set(1), flat)
+
+
+@pytree
+class Monitor:
+    """Running moments of two scores of each row: log(1 + |z|) with z's sign, and without. Any tail gives them a variance."""
+
+    centre: jax.Array
+    scale: jax.Array
+    counts: jax.Array  # observations in each half of the run
+    means: jax.Array  # (half, score, row, chain)
+    squares: jax.Array  # (score, row, chain): about each half's mean
+
+    @staticmethod
+    def calibrate(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A centre and a scale for each row, from the quartiles of some chains."""
+        seen = jnp.sort(rows[:, :128], -1)
+        low, centre, high = (seen[:, k * seen.shape[1] // 4] for k in (1, 2, 3))
+        scale = jnp.where(high > low, (high - low) / 1.35, seen[:, -1] - seen[:, 0])
+        return centre, jnp.where(scale > 0, scale, 1)
+
+    @staticmethod
+    def empty(centre: jax.Array, scale: jax.Array, num_chains: int) -> "Monitor":
+        zeros = jnp.zeros((2, 2, len(centre), num_chains), centre.dtype)
+        return Monitor(centre, scale, jnp.zeros(2, centre.dtype), zeros, zeros[0])
+
+    def observe(self, rows: jax.Array, half: Any) -> "Monitor":
+        z = (rows - self.centre[:, None]) / self.scale[:, None]
+        size = jnp.log1p(jnp.abs(z))
+        deviation = jnp.stack([jnp.copysign(size, z), size]) - self.means[half]
+        count = self.counts[half] + 1
+        means = jax.lax.dynamic_update_index_in_dim(self.means, self.means[half] + deviation / count, half, 0)
+        squares = self.squares + deviation**2 * (1 - 1 / count)
+        return Monitor(self.centre, self.scale, self.counts + (jnp.arange(2) == half), means, squares)
+
+    @property
+    def chain_means(self) -> jax.Array:
+        return self.means[0] + self.counts[1] / self.counts.sum() * (self.means[1] - self.means[0])

@@ -1,0 +1,1 @@
+"""Markov kernels: one file for each algorithm, over one contract and one accept routine."""

@@ -1,0 +1,27 @@
+"""The Metropolis-Hastings decision, for every kernel that makes one."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.noise import Noise
+from jaxmc.core.tree import T, where
+from jaxmc.kernels.info import Info
+
+
+def accept(noise: Noise, current: T, proposed: T, logdensity: jax.Array, log_ratio: jax.Array) -> tuple[T, Info]:
+    """Take `proposed` with probability min(1, exp(`log_ratio`)), unless its `logdensity` is NaN or +inf.
+
+    >>> noise = jaxmc.extend.Noise.of(jnp.array([1, 2], jnp.uint32), num_chains=2)
+    >>> heights = jnp.array([0.0, jnp.nan])
+    >>> jaxmc.extend.accept(noise, jnp.zeros(2), jnp.ones(2), heights, heights)[0].tolist()
+    [1.0, 0.0]
+    """
+    log_ratio = jnp.where((logdensity < jnp.inf) & ~jnp.isnan(log_ratio), log_ratio, -jnp.inf)
+    accepted = jnp.log(noise["accept"].uniform((), log_ratio.dtype)) < log_ratio
+    info = Info(jnp.exp(jnp.minimum(log_ratio, 0)), accepted, irregular(logdensity))
+    return where(accepted, proposed, current), info
+
+
+def irregular(logdensity: jax.Array) -> dict[str, jax.Array]:
+    """The events of a proposal whose density is no number. Zero density is ordinary, and is not one."""
+    return {"nan": jnp.isnan(logdensity), "infinite": logdensity == jnp.inf}

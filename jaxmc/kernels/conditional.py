@@ -1,0 +1,66 @@
+"""An exact Gibbs update, from a conditional distribution that the user derived."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+
+from jaxmc.core.noise import Noise
+from jaxmc.core.target import Target
+from jaxmc.core.tree import PyTree, is_float, pytree, static, where
+from jaxmc.kernels.audit import disagrees
+from jaxmc.kernels.base import Kernel, Needs, Setting, Targets, Values
+from jaxmc.kernels.info import Info
+from jaxmc.kernels.metropolis import decide
+from jaxmc.kernels.proposals import as_source, bind_law, draw_together
+
+
+def conditional(fn: Callable[..., Any], *, collapsed: bool = False) -> Kernel:
+    """Draw a block from `fn(position, *args)`, its distribution given the rest (Geman and Geman 1984).
+
+    If `sample` is given the joint log-density, it checks the two against each other. A `collapsed` block has other
+    blocks integrated out, and is not checked: those must be redrawn next, in a systematic scan.
+
+    >>> kernel = jaxmc.gibbs({
+    ...     "x": jaxmc.conditional(lambda p: dist.Normal(0.6 * p["y"], 0.8)),
+    ...     "y": jaxmc.conditional(lambda p: dist.Normal(0.6 * p["x"], 0.8)),
+    ... })
+    >>> bool(jaxmc.sample(key, None, {"x": 0.0, "y": 0.0}, kernel).converged)
+    True
+    """
+    return Conditional(as_source(fn, "conditional"), collapsed)
+
+
+@pytree
+class Conditional(Kernel):
+    law: Any
+    collapsed: bool = static()
+    name: str = static(default="")
+
+    def bind(self, setting: Setting) -> Self:
+        return self._with(law=bind_law(self.law, setting.given, setting, "conditional"), name=setting.name)
+
+    def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
+        givens = [target.given(value) for target, value in zip(targets, values, strict=True)]
+        draws = draw_together(noise, self.law, givens, common=not any(map(is_float, jax.tree.leaves(values))))
+        if targets[0].tempered:  # the conditional is then only a proposal
+            (target,), (old,), (given,), ((new, sound),) = targets, values, givens, draws
+            log_hastings = self.law.log_prob(old, *target.given(new)) - self.law.log_prob(new, *given)
+            state, info = decide(noise, target, (old, target.logdensity(old)), (new, sound, log_hastings))
+            return state[:1], info
+        sounds = [sound & targets[0].space.contains(new) for new, sound in draws]
+        moved = tuple(where(sound, new, old) for sound, (new, _), old in zip(sounds, draws, values, strict=True))
+        return moved, Info.certain(noise.num_chains, {"invalid": ~(sounds[0] & sounds[-1])})
+
+    def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:
+        if target.joint is None or self.collapsed:
+            return {}
+        message = (
+            f"The conditional of {self.name} does not match the joint log-density: their differences between two values "
+            "disagree. Check its derivation, its prior constants, and rate against scale. If it deliberately "
+            "integrates other blocks out, pass collapsed=True."
+        )
+        return {message: disagrees(noise, self.law, target, value)}
+
+    def needs(self) -> Needs:
+        return Needs(density=False, audit=True)

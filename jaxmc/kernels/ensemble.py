@@ -1,0 +1,89 @@
+"""Ensemble samplers, whose walkers take their steps from each other's positions."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.errors import happened
+from jaxmc.core.noise import Noise
+from jaxmc.core.target import Target
+from jaxmc.core.tree import pytree, static
+from jaxmc.kernels.accept import accept
+from jaxmc.kernels.adaptive import Point
+from jaxmc.kernels.base import Kernel, Needs, Setting
+from jaxmc.kernels.info import Info
+from jaxmc.kernels.random_walk import RandomWalk
+
+
+def ensemble(stretch: float = 0.2) -> Kernel:
+    """Stretch moves (Goodman and Weare 2010) for a share `stretch` of the steps, else differential evolution (ter Braak 2006).
+
+    The chains are cut into independent ensembles, and each half of one moves by the positions of the other half.
+    Error bars come from whole ensembles. The pilots find the target by a random walk. It needs a population of at
+    least twice the dimension, so it works only inside `sample` and `smc`.
+
+    >>> bool(jaxmc.sample(key, lambda x: -jnp.sum(jnp.abs(x)), jnp.zeros(2), jaxmc.ensemble()).converged)
+    True
+    """
+    if happened((stretch < 0) | (stretch > 1)):
+        raise ValueError(f"stretch must lie from 0 to 1, not {stretch}.")
+    return Ensemble(stretch=stretch)
+
+
+@pytree
+class Ensemble(RandomWalk):
+    stretch: Any = 0.2
+    walkers: int = static(default=0)
+
+    def bind(self, setting: Setting) -> Self:
+        chains, least = setting.num_chains, 2 * setting.space.dimension + 2
+        if chains < least:
+            raise ValueError(f"ensemble needs a population of at least {least} chains here, not {chains}. Use it in jaxmc.sample.")
+        wanted = max(32, 2 * setting.position_size + 2)  # the same for every block
+        walkers = next((size for size in range(wanted, chains) if chains % size == 0), chains)
+        return super().bind(setting)._with(walkers=walkers)
+
+    def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        if self.tuner is not None:
+            return super().advance(noise, target, state)
+        chains, middle = np.arange(noise.num_chains).reshape(-1, self.walkers), self.walkers // 2
+        halves = slice(middle), slice(middle, None)
+
+        def cut(half: slice, tree: Any) -> Any:
+            return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *chains.shape)[..., half].reshape(*x.shape[:-1], -1), tree)
+
+        def join(*parts: jax.Array) -> jax.Array:
+            whole = jnp.concatenate([x.reshape(*x.shape[:-1], len(chains), -1) for x in parts], -1)
+            return whole.reshape(*whole.shape[:-2], -1)
+
+        points, infos = [cut(half, state) for half in halves], []
+        for i, half in enumerate(halves):
+            others = points[1 - i].coordinates.reshape(self.dimension, len(chains), -1)
+            own = target.of_chains(functools.partial(cut, half))
+            points[i], info = self._move_half(noise[i].resized(chains[:, half].size), own, points[i], others)
+            infos.append(info)
+        return jax.tree.map(join, *points), jax.tree.map(join, *infos)
+
+    def _move_half(self, noise: Noise, target: Target, state: Point, others: jax.Array) -> tuple[Point, Info]:
+        x, (size, ensembles, count) = state.coordinates, others.shape
+        first = noise["first"].integers(count)
+        second = (first + 1 + noise["second"].integers(count - 1)) % count
+        a, b = (jnp.take_along_axis(others, k.reshape(1, ensembles, -1), -1, mode="clip").reshape(x.shape) for k in (first, second))
+        kind, u = noise["move"].uniform((2,), x.dtype)
+        z = (u + 1) ** 2 / 2  # density proportional to 1 / sqrt(z) from 1/2 to 2
+        gamma = jnp.where(kind > 0.95, 1, (0.5 + u) * 2.38 / (2 * size) ** 0.5)  # a whole difference can change mode
+        # A little noise lets walkers that lie in a plane, or on one point, leave it.
+        blur = 0.01 * self.step_size * self.metric.displace(noise["blur"].normal((size,), x.dtype))
+        stretching = kind < self.stretch
+        new = self.evaluate(target, jnp.where(stretching, a + z * (x - a), x + gamma * (a - b) + blur))
+        log_ratio = new.logdensity - state.logdensity + jnp.where(stretching, (size - 1) * jnp.log(z), 0)
+        return accept(noise, state, new, new.logdensity, log_ratio)
+
+    couple = Kernel.couple
+
+    def needs(self) -> Needs:
+        return dataclasses.replace(super().needs(), company=self.walkers)

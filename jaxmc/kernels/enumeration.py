@@ -1,0 +1,67 @@
+"""An exact Gibbs update of a discrete variable, from the joint log-density alone."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.errors import is_traced
+from jaxmc.core.noise import Noise
+from jaxmc.core.target import Target
+from jaxmc.core.tree import PyTree, pytree, repeat_chains, where
+from jaxmc.distributions.discrete import Categorical
+from jaxmc.kernels.base import Kernel, Setting, Targets, Values
+from jaxmc.kernels.info import Info
+
+
+def enumeration(values: Any) -> Kernel:
+    """Evaluate the log-density at each of `values`, and draw one in proportion to its probability.
+
+    For an array of such variables, wrap it in `coordinatewise`.
+
+    >>> run = jaxmc.sample(key, lambda k: jnp.log(k + 1.0), 0, jaxmc.enumeration([0, 1, 2]))
+    >>> round(float(run.expectation(lambda k: k == 2).value), 1)
+    0.5
+    """
+    if not is_traced(values):
+        values = np.asarray(values)
+        if values.ndim == 0 or len(values) == 0 or len(np.unique(values, axis=0)) < len(values):
+            raise ValueError(f"enumeration takes a sequence of distinct values, such as range(3), not {values}.")
+    return Enumeration(jnp.asarray(values))
+
+
+@pytree
+class Enumeration(Kernel):
+    values: jax.Array
+
+    def bind(self, setting: Setting) -> Self:
+        setting.need_density("enumeration")
+        layout = setting.space.layout
+        if layout.shapes != (self.values.shape[1:],):
+            raise ValueError(
+                f"enumeration updates one variable of shape {self.values.shape[1:]}, but {setting.name} has "
+                f"{dict(zip(layout.names, layout.shapes, strict=True))}. Give each leaf a block, and use coordinatewise for an array."
+            )
+        dtype = layout.dtypes[0]
+        if not (is_traced(self.values) or jnp.issubdtype(dtype, jnp.floating)):
+            values = np.asarray(self.values)
+            if np.any(values.astype(dtype) != values):
+                raise TypeError(f"The leaf '{layout.names[0]}' has dtype {dtype}, which cannot hold the values {values}.")
+        return self._with(values=self.values.astype(dtype))
+
+    def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
+        results = [self._draw(noise, *pair) for pair in zip(targets, values, strict=True)]
+        return tuple(value for value, _ in results), results[0][1]
+
+    def _draw(self, noise: Noise, target: Target, old: PyTree) -> tuple[PyTree, Info]:
+        tree = target.space.layout.structure.unflatten
+        logits = jax.lax.map(lambda k: target.logdensity(repeat_chains(tree([k]), noise.num_chains)), self.values)
+        nan = jnp.isnan(logits)
+        logits = jnp.where(nan, -jnp.inf, logits)
+        sound = Categorical.valid(logits.T)
+        new = tree([jnp.moveaxis(self.values[Categorical.draw(noise, logits)], 0, -1)])
+        return where(sound, new, old), Info.certain(noise.num_chains, {"invalid": ~sound, "nan": nan.any(0)})
+
+    def cost(self) -> int:
+        return len(self.values)

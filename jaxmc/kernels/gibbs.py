@@ -1,0 +1,118 @@
+"""The Gibbs sampler: each block of the position in turn, given the newest values of the rest."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.noise import Noise
+from jaxmc.core.positions import lookup
+from jaxmc.core.space import Part, Space
+from jaxmc.core.target import Target
+from jaxmc.core.tree import PyTree, pytree, static
+from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel
+from jaxmc.kernels.info import Info
+from jaxmc.kernels.mixture import Cycle, Mixture
+from jaxmc.tuning.schedule import Phase
+
+
+def gibbs(blocks: Mapping[Any, Kernel], scan: str = "systematic") -> Kernel:
+    """Update each block by its own kernel, holding the others fixed (Gelfand and Smith 1990).
+
+    `blocks` maps a name in the position, or a tuple of names, to a kernel, which is tuned for its block. A kernel
+    for a tuple sees a dict of those names. A systematic scan goes in the order written. With `scan="random"`, each
+    chain updates one block at each step.
+
+    >>> kernel = jaxmc.gibbs({"k": jaxmc.enumeration([0, 1]), "x": jaxmc.random_walk()})
+    >>> run = jaxmc.sample(key, lambda p: -(p["x"] - p["k"]) ** 2, {"k": 0, "x": 0.0}, kernel)
+    >>> list(run.acceptance_rate)
+    ['k', 'x']
+    """
+    if not isinstance(blocks, Mapping) or not blocks:
+        raise TypeError("gibbs takes a dict from names in the position, or tuples of names, to kernels.")
+    parts = tuple(Block(check_kernel(kernel, f"The block {name!r}"), name) for name, kernel in blocks.items())
+    if scan == "systematic":
+        return Gibbs(parts, tuple(blocks))
+    if scan != "random":
+        raise ValueError(f"scan must be 'systematic' or 'random', not {scan!r}.")
+    if any(getattr(kernel, "collapsed", False) for kernel in blocks.values()):
+        raise ValueError("A collapsed block needs a systematic scan, so that what it integrates out is redrawn next.")
+    return RandomScan(parts, tuple(blocks), jnp.ones(len(parts)))
+
+
+@pytree
+class Block(Kernel):
+    """A kernel that sees only some leaves of the variable."""
+
+    kernel: Kernel
+    name: Any = static()
+
+    def select(self, numbered: PyTree) -> PyTree:
+        if isinstance(self.name, tuple):
+            return {name: lookup(numbered, name, "gibbs") for name in self.name}
+        return lookup(numbered, self.name, "gibbs")
+
+    def part(self, space: Space) -> Part:
+        return space.part(self.select(space.numbered()))
+
+    def continuous(self, numbered: PyTree) -> set[int]:
+        return self.kernel.continuous(self.select(numbered))
+
+    def bind(self, setting: Setting) -> Self:
+        inner = dataclasses.replace(setting, space=self.part(setting.space).space, name=f"the block {self.name!r}", nested=True)
+        return self._with(kernel=self.kernel.bind(inner))
+
+    def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:
+        part = self.part(target.space)
+        return self.kernel.audit(noise, target.block(part, value), part.get(value))
+
+    def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
+        part = self.part(targets[0].space)
+        inner = tuple(target.block(part, value) for target, value in zip(targets, values, strict=True))
+        moved, info = self.kernel.move(noise, inner, tuple(map(part.get, values)))
+        return tuple(map(part.set, values, moved)), info
+
+    @property
+    def children(self) -> tuple[Kernel, ...]:
+        return (self.kernel,)
+
+    def with_children(self, children: Iterable[Kernel]) -> Self:
+        return self._with(kernel=next(iter(children)))
+
+    def update(self, info: Info, phase: Phase) -> Self:
+        return self._with(kernel=self.kernel.update(info, phase))
+
+    def log_volume(self) -> jax.Array | None:
+        return self.kernel.log_volume()
+
+
+class _Partition:
+    """Blocks that must cover the variable exactly once."""
+
+    kernels: Any
+
+    @property
+    def blocks(self) -> dict[Any, Kernel]:
+        """Each block's kernel."""
+        return {block.name: block.kernel for block in self.kernels}
+
+    def bind(self, setting: Setting) -> Any:
+        uses = collections.Counter(i for block in self.kernels for i in block.part(setting.space).members)
+        for i, name in enumerate(setting.space.layout.names):
+            if uses[i] != 1:
+                fault = "in no block, so it would never move" if uses[i] == 0 else "in more than one block"
+                raise ValueError(f"The leaf '{name}' is {fault}. Put every leaf in exactly one.")
+        return super().bind(setting)  # type: ignore[misc]
+
+
+@pytree
+class Gibbs(_Partition, Cycle):
+    pass
+
+
+@pytree
+class RandomScan(_Partition, Mixture):
+    pass

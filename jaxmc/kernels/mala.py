@@ -1,0 +1,28 @@
+"""The Metropolis-adjusted Langevin algorithm."""
+
+from typing import Any
+
+from jaxmc.core.noise import Noise
+from jaxmc.core.target import Target
+from jaxmc.core.tree import PyTree, pytree
+from jaxmc.kernels.adaptive import Point
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.info import Info
+from jaxmc.kernels.leapfrog import Hamiltonian, settings
+
+
+def mala(step_size: Any = None, *, scale: PyTree = None, target_acceptance: float = 0.574) -> Kernel:
+    """Propose x + (h^2 / 2) S g + h F z, with S = F F^T and h the step size (Roberts and Tweedie 1996).
+
+    That is one leapfrog step. The settings are those of `hmc`.
+
+    >>> bool(jaxmc.sample(key, lambda x: -jnp.sum(x**2) / 2, jnp.zeros(3), jaxmc.mala()).converged)
+    True
+    """
+    return MALA(**settings(step_size, scale, target_acceptance))
+
+
+@pytree
+class MALA(Hamiltonian):
+    def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        return self.fly(noise, target, state, self.step_size, 1)

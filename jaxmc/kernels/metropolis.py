@@ -1,0 +1,107 @@
+"""Metropolis and Metropolis-Hastings with the user's proposal, on any state."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.noise import Noise
+from jaxmc.core.target import Target
+from jaxmc.core.traced import Traced, trace, with_args
+from jaxmc.core.tree import PyTree, over_chains, pytree
+from jaxmc.distributions.law import KEY, as_key, cast, check_fit
+from jaxmc.kernels.accept import accept
+from jaxmc.kernels.base import Kernel, Setting, Targets, Values, as_leafless
+from jaxmc.kernels.info import Info
+from jaxmc.kernels.proposals import as_source, bind_law, draw_together
+
+Proposal = tuple[PyTree, jax.Array, Any]  # the value, whether it is sound, and log q(x | y) - log q(y | x)
+
+
+def metropolis_hastings(proposal: Any) -> Kernel:
+    """Draw y from q(y | x), and accept with probability min(1, p(y) q(x | y) / (p(x) q(y | x))) (Hastings 1970).
+
+    `proposal(x, *args)` returns the distribution q(. | x), and in a Gibbs block x is the block. A distribution alone
+    gives independence Metropolis-Hastings.
+
+    >>> kernel = jaxmc.metropolis_hastings(lambda x: dist.Gamma(4.0, 4.0 / x))
+    >>> run = jaxmc.sample(key, lambda x: 2 * jnp.log(x) - x, 1.0, kernel)
+    >>> round(float(run.expectation().value))
+    3
+    """
+    return MetropolisHastings(as_source(proposal, "metropolis_hastings"))
+
+
+def metropolis(move: Callable[..., PyTree]) -> Kernel:
+    """Propose `move(key, x, *args)`, and accept with probability min(1, p(y) / p(x)). The move must be symmetric.
+
+    >>> hop = jaxmc.metropolis(lambda key, k: k + jax.random.randint(key, (), -2, 3))
+    >>> jaxmc.sample(key, lambda k: -jnp.abs(k) * 1.0, 0, hop).draws.dtype
+    dtype('int32')
+    """
+    return Metropolis(as_leafless(move, "metropolis"))
+
+
+class Proposing(Kernel):
+    """The state is the value and its log-density."""
+
+    def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
+        raise NotImplementedError
+
+    def start(self, target: Target, value: PyTree) -> Any:
+        return value, target.logdensity(value)
+
+    def read(self, target: Target, state: Any) -> PyTree:
+        return state[0]
+
+    def height(self, target: Target, state: Any) -> jax.Array:
+        return state[1]
+
+    def advance(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
+        return decide(noise, target, state, *self.propose(noise, (target,), state[:1]))
+
+    def couple(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
+        triples = zip(targets, values, self.propose(noise, targets, values), strict=True)
+        results = [decide(noise, target, self.start(target, value), new) for target, value, new in triples]
+        return tuple(state[0] for state, _ in results), results[0][1]
+
+
+def decide(noise: Noise, target: Target, state: Any, proposal: Proposal) -> tuple[Any, Info]:
+    value, sound, log_hastings = proposal
+    logdensity = jnp.where(sound, target.logdensity(value), jnp.nan)
+    return accept(noise, state, (value, logdensity), logdensity, logdensity - state[1] + log_hastings)
+
+
+@pytree
+class MetropolisHastings(Proposing):
+    law: Any
+
+    def bind(self, setting: Setting) -> Self:
+        setting.need_density("metropolis_hastings")
+        return self._with(law=bind_law(self.law, (setting.space.layout.example(),), setting, "proposal"))
+
+    def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
+        draws = draw_together(noise["proposal"], self.law, [(x, ()) for x in values])
+        return [(y, sound, self.law.log_prob(x, y) - self.law.log_prob(y, x)) for x, (y, sound) in zip(values, draws, strict=True)]
+
+
+@pytree
+class Metropolis(Proposing):
+    mover: Any
+
+    def bind(self, setting: Setting) -> Self:
+        setting.need_density("metropolis")
+        layout = setting.space.layout
+
+        def move(words: jax.Array, *inputs: Any) -> PyTree:
+            return jax.tree.map(jnp.asarray, self.mover(as_key(words), *inputs))
+
+        bound = isinstance(self.mover, Traced)
+        mover = with_args(self.mover, setting.args) if bound else trace(move, KEY, layout.example(), args=setting.args)
+        check_fit(mover.output, layout, f"The move of {setting.name}")
+        return self._with(mover=mover)
+
+    def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
+        words = jnp.stack(noise["proposal"].words())
+        return [(*cast(over_chains(self.mover)(words, x), targets[0].space.layout), 0) for x in values]

@@ -1,0 +1,119 @@
+"""The No-U-Turn sampler, with all chains building their trees in step."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.errors import whole_number
+from jaxmc.core.noise import Noise
+from jaxmc.core.target import Target
+from jaxmc.core.tree import PyTree, pytree, static, where
+from jaxmc.kernels.accept import irregular
+from jaxmc.kernels.adaptive import Point
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.info import Info
+from jaxmc.kernels.leapfrog import Particle, settings
+
+
+def nuts(step_size: Any = None, *, scale: PyTree = None, target_acceptance: float = 0.8, max_depth: int = 10) -> Kernel:
+    """Double each trajectory until it turns back, and draw one of its points by weight (Hoffman and Gelman 2014).
+
+    This is the multinomial variant (Betancourt 2017), without recursion (Phan et al. 2019). Its settings, and its
+    warm-up, are those of `hmc`. Every chain waits for the longest trajectory, so it is best with few chains.
+
+    >>> run = jaxmc.sample(key, lambda x: -jnp.sum(x**2) / 2, jnp.zeros(3), jaxmc.nuts(), num_chains=4, num_draws=1000)
+    >>> bool(run.converged)
+    True
+    """
+    if whole_number("max_depth", max_depth) > 20:
+        raise ValueError(f"max_depth must be at most 20, not {max_depth}.")
+    return NUTS(**settings(step_size, scale, target_acceptance), max_depth=max_depth)
+
+
+@pytree
+class Branch:
+    """A stretch of trajectory that grows at its `tip`."""
+
+    tip: Particle
+    choice: Point
+    log_weight: jax.Array
+    momentum: jax.Array  # summed over its points
+    alive: jax.Array
+    events: dict[str, jax.Array]
+    acceptance: jax.Array  # the sum of its points' acceptance probabilities, and their number
+
+
+@pytree
+class NUTS(HMC):
+    max_depth: int = static(default=10)
+
+    def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        if self.tuner is not None:
+            return super().advance(noise, target, state)
+        start, fineness = self.launch(noise, state), self.fineness(noise)
+        zero = jnp.zeros_like(state.logdensity)
+        events = jax.tree.map(jnp.zeros_like, _events(start, start))
+        root = Branch(start, state, zero, start.momentum, zero == 0, events, jnp.stack([zero, zero]))
+
+        def double(carry: Any) -> Any:
+            depth, tree, tail, sign = carry
+            flip, pick = noise["double"].at(depth).uniform((2,))
+            tip, tail = where(flip < 0.5, (tail, tree.tip), (tree.tip, tail))
+            sign = jnp.where(flip < 0.5, -sign, sign)
+            new = self._grow(noise["grow"].at(depth), target, start, dataclasses.replace(tree, tip=tip), depth, sign * self.step_size / fineness)
+            choice = where(new.alive & (jnp.log(pick) < new.log_weight - tree.log_weight), new.choice, tree.choice)
+            momentum = tree.momentum + new.momentum
+            alive = new.alive & ~_turned(tail.momentum, new.tip.momentum, momentum)
+            log_weight = jnp.logaddexp(tree.log_weight, new.log_weight)
+            return depth + 1, Branch(new.tip, choice, log_weight, momentum, alive, new.events, new.acceptance), tail, sign
+
+        carry = jnp.int32(0), root, start, jnp.ones_like(state.coordinates[0])
+        tree = jax.lax.while_loop(lambda c: (c[0] < self.max_depth) & c[1].alive.any(), double, carry)[1]
+        moved = jnp.any(tree.choice.coordinates != state.coordinates, 0)
+        info = Info(tree.acceptance[0] / tree.acceptance[1], moved, tree.events)
+        return tree.choice, self.judged(info, fineness, tree.alive & (self.max_depth >= 10))
+
+    def _grow(self, noise: Noise, target: Target, start: Particle, tree: Branch, depth: jax.Array, step: jax.Array) -> Branch:
+        """2^depth more points. The branch dies if it diverges, or if any of its balanced subtrees turns back."""
+
+        def extend(carry: Any) -> Any:
+            leaf, branch, marks = carry
+            tip = self.leapfrog(target, branch.tip, step)
+            events = _events(tip, start)
+            sound = ~(events["wall"] | events["divergent"] | events["infinite"])
+            weight = jnp.where(sound, -tip.energy_above(start), -jnp.inf)
+            total = jnp.logaddexp(branch.log_weight, weight)
+            choice = where(jnp.log(noise.at(leaf).uniform()) < weight - total, tip.point, branch.choice)
+            momentum = branch.momentum + tip.momentum
+            # An even leaf opens subtrees, and an odd one closes as many as it has trailing ones.
+            slot = jax.lax.population_count(leaf >> 1)
+            marks = marks.at[jnp.where(leaf % 2, self.max_depth, slot)].set(jnp.stack([tip.momentum, branch.momentum]))
+
+            def check(back: jax.Array, alive: jax.Array) -> jax.Array:
+                first, before = marks[slot - back]
+                return alive & ~_turned(first, tip.momentum, momentum - before)
+
+            alive = jax.lax.fori_loop(0, jax.lax.population_count(leaf & ~(leaf + 1)), check, branch.alive & sound)
+            events = jax.tree.map(lambda old, new: old | (new & branch.alive), branch.events, events)
+            acceptance = branch.acceptance + branch.alive * jnp.stack([jnp.exp(jnp.minimum(weight, 0)), jnp.ones_like(weight)])
+            return leaf + 1, Branch(tip, choice, total, momentum, alive, events, acceptance), marks
+
+        empty = dataclasses.replace(tree, log_weight=jnp.full_like(tree.log_weight, -jnp.inf), momentum=jnp.zeros_like(tree.momentum))
+        marks = jnp.zeros((self.max_depth + 1, 2, *tree.momentum.shape), tree.momentum.dtype)
+        return jax.lax.while_loop(lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, (jnp.int32(0), empty, marks))[1]
+
+    def cost(self) -> Any:
+        return 4 * super().cost()
+
+
+def _events(particle: Particle, start: Particle) -> dict[str, jax.Array]:
+    failures = particle.failures(start)
+    return irregular(particle.point.logdensity) | {name: failures[name] for name in ("wall", "divergent")}
+
+
+def _turned(first: jax.Array, last: jax.Array, total: jax.Array) -> jax.Array:
+    between = total - (first + last) / 2
+    return (jnp.sum(first * between, 0) <= 0) | (jnp.sum(last * between, 0) <= 0)

@@ -1,0 +1,1 @@
+"""Learning step sizes, metrics and trajectory lengths from a population of pilot chains."""

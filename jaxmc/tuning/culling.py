@@ -1,0 +1,39 @@
+"""Replacing pilots that are lost far below the rest, without deleting a mode that matters."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.noise import Noise
+from jaxmc.core.tree import pytree
+
+
+@pytree
+class Discards:
+    """How many pilots were replaced, and the most log-mass that the region of any was estimated to hold."""
+
+    count: jax.Array
+    log_mass: jax.Array
+
+
+def cull(
+    noise: Noise, height: jax.Array, gain: jax.Array, log_volume: jax.Array, dimension: int, discards: Discards
+) -> tuple[jax.Array, jax.Array, Discards]:
+    """Each pilot's parent, whether any is still on its way up, and the new `discards`.
+
+    A pilot goes only if it is far below the upper quartile in both log-density and log-mass, since a wide mode is low
+    but heavy, and if three more windows with the last one's `gain` would not close the gap.
+    """
+    margin = 10 + 3 * math.sqrt(dimension)
+    order = jnp.argsort(-height)
+    better = order[: len(order) // 2]
+    bar = height[order[len(order) // 4]] - margin
+    mass = height + log_volume
+    mass_bar = jnp.mean(mass[better], where=jnp.isfinite(mass[better])) - margin
+    low = (height < bar) & (mass < mass_bar)
+    hope = 3 * jnp.maximum(gain, 0)
+    lost = (low & (height + hope < bar) & (mass + hope < mass_bar)) | ~jnp.isfinite(height)
+    parents = jnp.where(lost, better[noise.integers(len(better))], jnp.arange(len(height))).astype(jnp.int32)
+    best = jnp.max(mass, where=lost & jnp.isfinite(mass), initial=-jnp.inf).astype(discards.log_mass.dtype)
+    return parents, low.any(), Discards(discards.count + lost.sum(dtype=jnp.int32), jnp.maximum(discards.log_mass, best))

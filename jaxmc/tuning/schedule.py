@@ -1,0 +1,76 @@
+"""The course of tuning: a search in growing windows until the pilots stop drifting, and then a short refinement."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.noise import Noise
+from jaxmc.core.tree import pytree
+from jaxmc.tuning.culling import Discards, cull
+
+_SEEN = 256  # pilots whose quartiles are taken
+
+
+@pytree
+class Phase:
+    """What a kernel's `update` is told."""
+
+    step: jax.Array
+    searching: jax.Array  # invariance does not matter yet: only getting there
+    refit: jax.Array
+    parents: jax.Array  # the pilot that each one is now a copy of
+
+
+@pytree
+class Schedule:
+    step: jax.Array
+    window: jax.Array
+    window_end: jax.Array
+    search_end: jax.Array  # the latest possible, until the search has ended
+    refinement: jax.Array
+    quartiles: jax.Array  # of each row, and then each pilot's log-density, when the window began
+    heights: jax.Array
+    discards: Discards
+
+    @staticmethod
+    def start(pace: Any, search: Any, refinement: Any, rows: jax.Array) -> "Schedule":
+        """The last of the `rows` is the log-density."""
+        zero, unknown = jnp.int32(0), jnp.full((3, len(rows)), jnp.nan, rows.dtype)
+        discards = Discards(zero, jnp.array(-jnp.inf, rows.dtype))
+        return Schedule(zero, pace, pace, search, refinement, unknown, rows[-1], discards)
+
+    @property
+    def end(self) -> jax.Array:
+        return self.search_end + self.refinement
+
+    def tick(
+        self, noise: Noise, look: Callable[[], tuple[jax.Array, jax.Array | None]], grain: Any, dimension: int
+    ) -> tuple["Schedule", Phase]:
+        """Count a step. `look()` gives the rows and the log-volumes. A spread under a row's `grain` counts as that."""
+        now = dataclasses.replace(self, step=self.step + 1)
+        themselves = jnp.arange(noise.num_chains, dtype=jnp.int32)
+
+        def review() -> tuple[Schedule, jax.Array]:
+            rows, log_volume = look()
+            seen = jnp.sort(rows[:, :_SEEN], -1)
+            quartiles = jnp.stack([seen[:, k * seen.shape[1] // 4] for k in (1, 2, 3)])
+            old, new = (jnp.maximum(q[2] - q[0], grain) for q in (self.quartiles, quartiles))
+            shift = jnp.abs(quartiles[1] - self.quartiles[1])
+            steady = jnp.all((new <= 2.7 * old) & (old <= 2.7 * new) & (shift <= 0.75 * new))
+            parents, discards = themselves, self.discards
+            if log_volume is not None:
+                parents, climbing, discards = cull(noise, rows[-1], rows[-1] - self.heights, log_volume, dimension, discards)
+                steady &= ~climbing
+            window = self.window + self.window // 5
+            search_end = jnp.where(steady, now.step, self.search_end)
+            after = Schedule(now.step, window, now.step + window, search_end, self.refinement, quartiles, rows[-1, parents], discards)
+            return after, parents
+
+        due = (now.step == self.window_end) & (now.step <= self.search_end)
+        after, parents = jax.lax.cond(due, review, lambda: (now, themselves))
+        refined, third = after.step - after.search_end, jnp.maximum(self.refinement // 3, 1)
+        refit = (refined <= 0) | (refined == third) | (refined == 2 * third)
+        return after, Phase(after.step, refined < 0, refit, parents)

@@ -1,0 +1,56 @@
+"""Learning how far a Hamiltonian trajectory should run, and how often it needs finer steps."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.tree import matmul, pytree
+
+ROUGH = 8.0  # an energy error that a step which suits the whole target hardly ever makes
+
+
+@pytree
+class Reach:
+    """Running estimates, in the whitened frame."""
+
+    direction: jax.Array  # of the largest variance, by power iteration
+    variance: jax.Array
+    share: jax.Array  # of the ideal length: walls shorten it
+    rough: jax.Array  # the rate of large energy errors
+
+    @staticmethod
+    def start(size: int, dtype: jnp.dtype) -> "Reach":
+        direction = np.random.default_rng(0).normal(size=size)
+        values = direction / np.linalg.norm(direction), 1, 1, 0
+        return Reach(*(jnp.asarray(value, dtype) for value in values))
+
+    @property
+    def length(self) -> jax.Array:
+        """A quarter period of the slowest direction, after which it has forgotten both its side and its distance."""
+        return math.pi / 2 * jnp.sqrt(self.variance) * self.share
+
+    @property
+    def caution(self) -> jax.Array:
+        """The share of trajectories that take half or quarter steps, so as to enter regions of high curvature."""
+        return 2 / 3 * jnp.minimum(100 * self.rough, 1)
+
+    def update(
+        self, differences: list[jax.Array], count: jax.Array, walls: jax.Array, rough: jax.Array, searching: jax.Array, brief: bool
+    ) -> "Reach":
+        """A `brief` trajectory goes by curvature, as the spread across chains overstates a conditional's or a mode's."""
+        x, g = differences
+        projection = matmul(self.direction, x)
+        variance = jnp.sum(projection**2) / count
+        direction = 3 * variance * self.direction + matmul(x, projection) / count
+        if brief:
+            variance = jnp.minimum(variance, 1.5 * len(g) * count / jnp.sum(g**2))
+        new = Reach(
+            direction / jnp.linalg.norm(direction),
+            self.variance * (variance / self.variance) ** jnp.where(searching, 0.5, 0.15).astype(x.dtype),
+            jnp.where(searching, 1, jnp.minimum(self.share * jnp.exp(0.3 - walls.mean(dtype=x.dtype)), 1)),
+            jnp.where(searching, 0, 0.94 * self.rough + 0.06 * rough.mean(dtype=x.dtype)),
+        )
+        sound = jnp.isfinite(new.direction).all() & (new.variance > 0) & jnp.isfinite(new.variance)
+        return jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, self)
