@@ -2,12 +2,21 @@
 
 from jaxmc import constraints, diagnostics, distributions, extend
 from jaxmc.chains.archive import CheckpointError
+from jaxmc.chains.coupling import Coupling, couple
+from jaxmc.chains.fitting import fit_proposal
 from jaxmc.chains.run import Run
 from jaxmc.chains.sample import resume, sample
+from jaxmc.chains.smc import smc
 from jaxmc.chains.starts import per_chain
-from jaxmc.chains.stores import moments
+from jaxmc.chains.stores import Moments, moments
+from jaxmc.chains.summary import Summary
 from jaxmc.core.errors import SamplingWarning
 from jaxmc.estimate import Estimate, gradient
+from jaxmc.independent.importance import importance_sample
+from jaxmc.independent.integration import integrate, volume
+from jaxmc.independent.rejection import AcceptedDraws, rejection_sample
+from jaxmc.independent.weighted import WeightedDraws
+from jaxmc.interop.numpyro import from_numpyro
 from jaxmc.kernels.chromatic import chromatic, color_graph
 from jaxmc.kernels.conditional import conditional
 from jaxmc.kernels.coordinatewise import coordinatewise
@@ -22,3 +31,49 @@ from jaxmc.kernels.nuts import nuts
 from jaxmc.kernels.random_walk import random_walk
 from jaxmc.kernels.slice import elliptical_slice, slice_sampler
 from jaxmc.kernels.tempering import parallel_tempering
+
+__all__ = [
+    "AcceptedDraws",
+    "CheckpointError",
+    "Coupling",
+    "Estimate",
+    "Moments",
+    "Run",
+    "SamplingWarning",
+    "Summary",
+    "WeightedDraws",
+    "chromatic",
+    "color_graph",
+    "conditional",
+    "constraints",
+    "coordinatewise",
+    "couple",
+    "diagnostics",
+    "distributions",
+    "elliptical_slice",
+    "ensemble",
+    "enumeration",
+    "extend",
+    "fit_proposal",
+    "from_numpyro",
+    "gibbs",
+    "gradient",
+    "hmc",
+    "importance_sample",
+    "integrate",
+    "mala",
+    "metropolis",
+    "metropolis_hastings",
+    "mixture",
+    "moments",
+    "nuts",
+    "parallel_tempering",
+    "per_chain",
+    "random_walk",
+    "rejection_sample",
+    "resume",
+    "sample",
+    "slice_sampler",
+    "smc",
+    "volume",
+]

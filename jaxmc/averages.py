@@ -52,6 +52,10 @@ class Draws:
     groups: Groups = static()
     batches: int = static()
 
+    def positions(self) -> PyTree:
+        """Of lanes that hold one draw each."""
+        return self.layout.unpack([pack[..., 0, :] for pack in self.packs])
+
     def expectation(self, f: Callable[[PyTree], PyTree] | None, reliable: Any, normalize: bool = True) -> Estimate:
         if not (f is None or callable(f)):
             raise TypeError(f"expectation takes a function of one position, not {type(f).__name__}.")
@@ -149,7 +153,9 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
         return counted, weights * response, values
 
     _, weights, values = stopped(terms(jnp.int32(0)))
-    centre = jax.tree.map(lambda y: jnp.nan_to_num(centred * jnp.sum(y * weights, (-2, -1)) / weights.sum(), False, 0, 0, 0), values)
+    centre = jax.tree.map(
+        lambda y: jnp.nan_to_num(centred * jnp.sum(y * weights, (-2, -1)) / weights.sum(), False, 0, 0, 0), values
+    )
 
     @jax.checkpoint
     def add(state: Any, index: jax.Array) -> Any:

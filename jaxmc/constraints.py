@@ -6,6 +6,7 @@
 True
 """
 
+import math
 from typing import Any
 
 import jax
@@ -43,7 +44,9 @@ class Bounded(Constraint):
         # Measure from the nearer bound, so that precision is kept at both.
         away = jnp.where(free < 0, free, -free)
         gap = (upper - lower) * jax.nn.sigmoid(away)
-        return jnp.where(free < 0, lower + gap, upper - gap), jnp.log(upper - lower) + away - 2 * jnp.log1p(jnp.exp(away))
+        return jnp.where(free < 0, lower + gap, upper - gap), jnp.log(upper - lower) + away - 2 * jnp.log1p(
+            jnp.exp(away)
+        )
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         lower, upper = self._bounds(value)
@@ -80,7 +83,7 @@ class Simplex(Constraint):
         # An orthonormal basis of the plane, so that no entry is special.
         root, total = shape[-1] ** 0.5, free.sum(-2, keepdims=True)
         log_value = jax.nn.log_softmax(jnp.concatenate([free - total / (root * (root + 1)), -total / root], -2), -2)
-        return jnp.exp(log_value), log_value
+        return jnp.exp(log_value), log_value + math.log(root) / shape[-1]
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         centred = jnp.log(value) - jnp.log(value).mean(-2, keepdims=True)
@@ -150,7 +153,9 @@ def interval(lower: Any, upper: Any) -> Constraint:
     if not is_traced((lower, upper)) and not np.all(lower < upper):
         raise ValueError(f"interval needs lower < upper, not {lower} and {upper}.")
     bounds = [None if not is_traced(bound) and np.isinf(bound).all() else bound for bound in (lower, upper)]
-    if all(bound is None for bound in bounds) or any(np.isinf(b).any() for b in bounds if b is not None and not is_traced(b)):
+    if all(bound is None for bound in bounds) or any(
+        np.isinf(b).any() for b in bounds if b is not None and not is_traced(b)
+    ):
         raise ValueError("Each bound must be finite in every entry or in none, and one must be finite. Split the leaf.")
     return Bounded(*bounds)
 

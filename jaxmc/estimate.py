@@ -32,14 +32,16 @@ class Estimate:
 
     @staticmethod
     def of(value: PyTree, replicates: PyTree, reliable: Any) -> "Estimate":
-        return Estimate(value, _standard_errors(jax.lax.stop_gradient(replicates)), replicates, reliable)
+        return Estimate(value, standard_errors(jax.lax.stop_gradient(replicates)), replicates, reliable)
 
     def __repr__(self) -> str:
         if is_traced(self) or not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(self)):
             return f"Estimate(value={self.value}, stderr={self.stderr})"
 
         def show(tree: PyTree, digits: int) -> str:
-            text = jax.tree.map(lambda x: np.array2string(np.asarray(x), formatter={"float": f"{{:.{digits}g}}".format}), tree)
+            text = jax.tree.map(
+                lambda x: np.array2string(np.asarray(x), formatter={"float": f"{{:.{digits}g}}".format}), tree
+            )
             return str(text).replace("'", "")
 
         doubt = "" if np.all(self.reliable) else ", reliable=False"
@@ -47,7 +49,7 @@ class Estimate:
 
 
 @compiled(brief=True)
-def _standard_errors(replicates: PyTree) -> PyTree:
+def standard_errors(replicates: PyTree) -> PyTree:
     def leaf(values: jax.Array) -> jax.Array:
         deviations = values - values.mean(0)
         unit = jnp.abs(deviations).max(0)  # so that squares neither overflow nor vanish

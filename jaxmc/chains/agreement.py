@@ -28,7 +28,10 @@ def between_groups(monitor: Monitor, groups: Groups) -> tuple[jax.Array, jax.Arr
     total = jnp.sum(offsets**2, -1) / (n - 1)
     between = jnp.sum(groups.sum(offsets) ** 2 / groups.sizes.astype(offsets.dtype), -1) / (k - 1)
     within = jnp.maximum((n - 1) * total - (k - 1) * between, 0) / (n - k)
-    skew = math.sqrt(8 / (k - 1)) + math.sqrt(2 * k) / n * jnp.mean((offsets * jax.lax.rsqrt(total)[..., None]) ** 3, -1) ** 2
+    skew = (
+        math.sqrt(8 / (k - 1))
+        + math.sqrt(2 * k) / n * jnp.mean((offsets * jax.lax.rsqrt(total)[..., None]) ** 3, -1) ** 2
+    )
     spread = math.sqrt(2 * (n - k) / ((k - 1) * (n + 1)))
     surprise = jnp.maximum(between / total / (1 + spread * _quantile(_z(monitor), skew)), between / within / 20)
     share = (between - within) * k / n / _variance(monitor)
@@ -53,7 +56,9 @@ def drift(monitor: Monitor, groups: Groups) -> tuple[jax.Array, jax.Array]:
     size = jnp.abs(change.mean(-1)) / jnp.sqrt(_variance(monitor))
     if freedom < 7:
         return jnp.zeros_like(size), size
-    critical = math.sqrt(freedom * math.expm1(_z(monitor, 2) ** 2 * (freedom - 1.5) / (freedom - 1) ** 2))  # Student's t
+    critical = math.sqrt(
+        freedom * math.expm1(_z(monitor, 2) ** 2 * (freedom - 1.5) / (freedom - 1) ** 2)
+    )  # Student's t
     t = jnp.abs(change.mean(-1)) / jnp.sqrt(change.var(-1) / freedom)
     return jnp.where(monitor.counts[1] > 0, _both(t / critical, size / 0.02), 0), size
 

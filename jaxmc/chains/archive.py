@@ -35,7 +35,9 @@ class Archive:
         if not self.path.exists():
             return []
         with self._reading() as db:
-            kind, version, pages = (db.execute(f"PRAGMA {x}").fetchone()[0] for x in ("application_id", "user_version", "page_count"))
+            kind, version, pages = (
+                db.execute(f"PRAGMA {x}").fetchone()[0] for x in ("application_id", "user_version", "page_count")
+            )
             if pages == 0 and self.path.stat().st_size == 0:
                 return []
             if kind != APPLICATION_ID:
@@ -57,7 +59,9 @@ class Archive:
                 db.execute("BEGIN IMMEDIATE")
                 db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {VERSION}")
-                db.execute("CREATE TABLE IF NOT EXISTS parts (name TEXT, piece INTEGER, data BLOB, PRIMARY KEY (name, piece))")
+                db.execute(
+                    "CREATE TABLE IF NOT EXISTS parts (name TEXT, piece INTEGER, data BLOB, PRIMARY KEY (name, piece))"
+                )
                 for name, arrays in parts.items():
                     np.savez(buffer := io.BytesIO(), allow_pickle=False, **arrays)
                     data = buffer.getbuffer()
@@ -66,7 +70,9 @@ class Archive:
                     db.executemany("INSERT INTO parts VALUES (?, ?, ?)", rows)
                 db.execute("COMMIT")
         except sqlite3.Error as error:
-            raise OSError(f"Could not write the checkpoint {self.path}: {error}. What it held before is intact.") from error
+            raise OSError(
+                f"Could not write the checkpoint {self.path}: {error}. What it held before is intact."
+            ) from error
 
     def damaged(self, detail: object) -> CheckpointError:
         return CheckpointError(f"The checkpoint {self.path} is damaged ({detail}). Restore it, or choose another path.")

@@ -72,7 +72,9 @@ class Checkpoint:
         trees = self._held | parts | ({} if store is None or isinstance(store, Stored) else {"moments": store})
         arrays = {name: _arrays(tree) for name, tree in trees.items()}
         if isinstance(store, Stored) and kept > self._kept:
-            arrays[f"draws/{self._kept:010d}"] = {str(i): _between(pack, self._kept, kept) for i, pack in enumerate(store.packs)}
+            arrays[f"draws/{self._kept:010d}"] = {
+                str(i): _between(pack, self._kept, kept) for i, pack in enumerate(store.packs)
+            }
         self._write(arrays)
         self._held, self._kept = {}, max(kept, self._kept)
 
@@ -110,4 +112,8 @@ def _placed(array: np.ndarray, like: Any) -> Any:
     array = array.view(like.dtype) if array.dtype.kind == "V" else array  # NumPy stores bfloat16 as bytes
     if not isinstance(like, jax.Array):
         return array[()]
-    return jax.make_array_from_callback(array.shape, like.sharding, array.__getitem__) if like.committed else jax.device_put(array)
+    return (
+        jax.make_array_from_callback(array.shape, like.sharding, array.__getitem__)
+        if like.committed
+        else jax.device_put(array)
+    )

@@ -16,7 +16,9 @@ def as_mesh(devices: Any) -> Mesh | None:
         return None
     flat = np.ravel(devices.devices if isinstance(devices, Mesh) else devices)
     if not flat.size or not all(isinstance(device, jax.Device) for device in flat) or len(set(flat)) < flat.size:
-        raise TypeError(f"devices must be a mesh, or a list of distinct devices such as jax.devices(), not {devices!r}.")
+        raise TypeError(
+            f"devices must be a mesh, or a list of distinct devices such as jax.devices(), not {devices!r}."
+        )
     return Mesh(flat, ("chains",), axis_types=(AxisType.Auto,))
 
 

@@ -26,12 +26,16 @@ class Traceable:
     def tune(self, pilots: Pilots) -> Pilots:
         return tune(self.job, pilots, self.words, np.int32(2**30))
 
-    def burn_in(self, kernel: Kernel, chains: Chains, store: Any, burn: BurnIn, *bounds: Any) -> tuple[Chains, Any, BurnIn]:
+    def burn_in(
+        self, kernel: Kernel, chains: Chains, store: Any, burn: BurnIn, *bounds: Any
+    ) -> tuple[Chains, Any, BurnIn]:
         def one_round(carry: tuple[Chains, BurnIn]) -> tuple[Chains, BurnIn]:
             chains, burn = carry
             # Without the store: under vmap, a loop whose length varies would copy it at every step.
             chains = proceed(self.job, kernel, chains, None, self.words, burn.clock, burn.clock.length)[0]
-            return chains, burn.after(self.job.plan, judge(self.job, kernel, chains, burn.clock, np.int32(0))[0], *bounds)
+            return chains, burn.after(
+                self.job.plan, judge(self.job, kernel, chains, burn.clock, np.int32(0))[0], *bounds
+            )
 
         chains, burn = jax.lax.while_loop(lambda carry: ~carry[1].over, one_round, (chains, burn))
         return chains, store, burn
@@ -50,14 +54,18 @@ class Chunked(Traceable):
     def tune(self, pilots: Any) -> Pilots:
         pilots = self._recall("pilots", pilots)
         while (step := int(pilots.schedule.step)) < int(pilots.schedule.search_end) + int(pilots.schedule.refinement):
-            pilots = self.pacer.chunk("tuning", lambda p=pilots: tune(self.job, p, self.words, np.int32(self.pacer.budget)))
+            pilots = self.pacer.chunk(
+                "tuning", lambda p=pilots: tune(self.job, p, self.words, np.int32(self.pacer.budget))
+            )
             self.pacer.did(int(pilots.schedule.step) - step, int(pilots.schedule.step), None)
             self._save({"pilots": pilots})
         self._hold("pilots", pilots)
         self.pacer.budget = max(self.pacer.budget * self.job.plan.pilots // self.job.plan.lanes, 1)
         return pilots
 
-    def burn_in(self, kernel: Kernel, chains: Chains, store: Any, burn: BurnIn, *bounds: Any) -> tuple[Chains, Any, BurnIn]:
+    def burn_in(
+        self, kernel: Kernel, chains: Chains, store: Any, burn: BurnIn, *bounds: Any
+    ) -> tuple[Chains, Any, BurnIn]:
         chains, burn = self._recall("chains", chains), to_host(self._recall("burn_in", burn))
         while not burn.over:
             # Burn-in writes to the store too, so as to share the compiled loop of the draws, which overwrite it.
@@ -76,12 +84,16 @@ class Chunked(Traceable):
             store = self.checkpoint.recall_store(store)
         while clock.step < clock.length:
             chains, store, clock = self._chunk("sampling", kernel, chains, store, clock, int(clock.length))
-            self._save({"chains": chains, "clock": clock}, store, int(clock.step // clock.thin), clock.step == clock.length)
+            self._save(
+                {"chains": chains, "clock": clock}, store, int(clock.step // clock.thin), clock.step == clock.length
+            )
         return chains, store
 
     def _chunk(self, stage: str, kernel: Kernel, chains: Chains, store: Any, clock: Clock, total: int | None) -> Any:
         until = np.int32(min(int(clock.step) + self.pacer.budget, clock.length))
-        chains, store = self.pacer.chunk(stage, lambda: proceed(self.job, kernel, chains, store, self.words, clock, until))
+        chains, store = self.pacer.chunk(
+            stage, lambda: proceed(self.job, kernel, chains, store, self.words, clock, until)
+        )
         self.pacer.did(int(until - clock.step), int(until if total else clock.origin + until), total)
         return chains, store, at_step(clock, until)
 

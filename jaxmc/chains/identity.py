@@ -22,19 +22,24 @@ from jaxmc.core.tree import PyTree, take_chains
 from jaxmc.kernels.base import Kernel
 
 
-def identify(job: Job, kernel: Kernel, starts: Starts, value: PyTree, words: jax.Array, args: Any, settings: dict[str, Any]) -> Arrays:
+def identify(
+    job: Job, kernel: Kernel, starts: Starts, value: PyTree, words: jax.Array, args: Any, settings: dict[str, Any]
+) -> Arrays:
     def is_function(node: Any) -> bool:
         return isinstance(node, Traced)
 
     def numbers(tree: Any) -> list[Any]:
-        return [x for x in jax.tree.leaves(tree, is_leaf=is_function) if isinstance(x, jax.Array | np.ndarray | bool | str)]
+        return [
+            x for x in jax.tree.leaves(tree, is_leaf=is_function) if isinstance(x, jax.Array | np.ndarray | bool | str)
+        ]
 
     layout = job.layout
     exact = {name: repr(setting) for name, setting in settings.items()} | {
         "key": _digest([words]),
         "args": _digest(numbers(args)),
         "init": _digest(numbers(starts)),
-        "constraints": _digest(numbers(job.model.space)) + repr([type(c).__name__ for c in job.model.space.constraints]),
+        "constraints": _digest(numbers(job.model.space))
+        + repr([type(c).__name__ for c in job.model.space.constraints]),
         "record": repr((layout.names, layout.shapes, [dtype.name for dtype in layout.dtypes], job.streaming)),
         "devices": repr(job.plan.lanes),
         "kernel": _outline(kernel) + _digest(numbers(kernel)),
@@ -79,9 +84,13 @@ def _outline(kernel: Any) -> str:
     plain = {name: sorted(x) if isinstance(x, frozenset) else x for name, x in fields.items()}
     settings = [plain[name] for name in ("name", "fixed", "num_steps", "max_depth", "packed_classes") if name in plain]
     numbers = [x for x in fields.values() if type(x) is float]
-    return f"{type(kernel).__name__}({_digest([repr(settings + numbers)])[:16]}{''.join(map(_outline, kernel.children))})"
+    return (
+        f"{type(kernel).__name__}({_digest([repr(settings + numbers)])[:16]}{''.join(map(_outline, kernel.children))})"
+    )
 
 
 def _plain(code: Any) -> Any:
     """The parts of a fingerprint that are the same in every process."""
-    return tuple(map(_plain, code)) if isinstance(code, tuple) else code if isinstance(code, str | int | bytes) else None
+    return (
+        tuple(map(_plain, code)) if isinstance(code, tuple) else code if isinstance(code, str | int | bytes) else None
+    )

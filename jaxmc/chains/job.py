@@ -28,7 +28,9 @@ class Plan:
     mesh: Mesh | None
 
     @staticmethod
-    def of(num_chains: int, continuous: tuple[int, ...], needs: Needs, mesh: Mesh | None, warm: bool, own_starts: bool) -> "Plan":
+    def of(
+        num_chains: int, continuous: tuple[int, ...], needs: Needs, mesh: Mesh | None, warm: bool, own_starts: bool
+    ) -> "Plan":
         lanes, company = lanes_for(num_chains, mesh), needs.company
         # An ensemble is cloned whole, so that its walkers are distinct.
         starts = min(max(_GROUPS // company, 1), lanes // 4 // company) * company
@@ -74,4 +76,8 @@ class Job:
 
     @property
     def watch(self) -> Watch:
-        return self.position_watch if self.record is None else Watch(Space((None,) * len(self.layout.names), self.layout), ())
+        return (
+            self.position_watch
+            if self.record is None
+            else Watch(Space((None,) * len(self.layout.names), self.layout), ())
+        )

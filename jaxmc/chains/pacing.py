@@ -38,7 +38,9 @@ class Pacer:
             from tqdm.auto import tqdm
 
             disable = False if self._progress else None
-            self._bar = tqdm(desc=self._stage, total=total, initial=done, unit="step", disable=disable, leave=bool(self._progress))
+            self._bar = tqdm(
+                desc=self._stage, total=total, initial=done, unit="step", disable=disable, leave=bool(self._progress)
+            )
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
 

@@ -38,7 +38,9 @@ def timetable(needs: Needs, num_warmup: int | None, max_warmup: int | None) -> n
 
 
 @compiled(brief=True)
-def begin(job: Job, kernel: Kernel, starts: Starts, words: jax.Array, times: Any) -> tuple[Pilots, PyTree, jax.Array, jax.Array]:
+def begin(
+    job: Job, kernel: Kernel, starts: Starts, words: jax.Array, times: Any
+) -> tuple[Pilots, PyTree, jax.Array, jax.Array]:
     """The pilots, their positions, which of them are usable, and whether the gradient is blind to the density."""
     target, count = job.model.target(), job.plan.pilots
     state, value, usable = starts.place(Noise.of(words, count)["start"], kernel, target)
@@ -84,7 +86,10 @@ def release(job: Job, pilots: Pilots) -> tuple[Kernel, Any, Any, Findings]:
         volume, discards = kernel.log_volume(), pilots.schedule.discards
         if volume is not None:
             lead = discards.log_mass - jnp.mean(kernel.height(target, state) + volume)
-            findings = {"discarded": Finding.of(lead > -5, lead), "replaced": Finding.of(discards.count > 0, discards.count)}
+            findings = {
+                "discarded": Finding.of(lead > -5, lead),
+                "replaced": Finding.of(discards.count > 0, discards.count),
+            }
         kernel = kernel.freeze()
     state = take_chains(state, jnp.arange(plan.lanes) % plan.starts if plan.starts else slice(plan.lanes))
     kernel, calibration, findings = shard((kernel, calibration, findings), plan.mesh, None)

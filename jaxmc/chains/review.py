@@ -45,7 +45,9 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
         events[name] = events.get(name, 0) + count.sum(dtype=jnp.float32)
     chains = counts.accepted.shape[-1]
     total = jnp.float32(steps) * chains
-    findings = {name: Finding.of(events[name] > 0, events[name]) for name in ("nan", "wall", "divergent") if name in events}
+    findings = {
+        name: Finding.of(events[name] > 0, events[name]) for name in ("nan", "wall", "divergent") if name in events
+    }
     findings["broken"] = Finding.of(events.get("invalid", 0) > 0)
     if "infinite" in events:
         findings["infinite"] = Finding.of(events["infinite"] > 1e-4 * total, events["infinite"] / total)
@@ -53,7 +55,9 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
         # Divergences at the full step are harmless where quarter steps, which get further, have none.
         rate, finest = events["divergent"] / total, events.get("finest", 0)
         fine_rate = events.get("divergent_at_finest", 0) / jnp.maximum(finest, 1000)
-        findings["divergences"] = Finding.of(jnp.where(finest > 0, (fine_rate > 1e-3) | (rate > 0.05), rate > 1e-3), rate)
+        findings["divergences"] = Finding.of(
+            jnp.where(finest > 0, (fine_rate > 1e-3) | (rate > 0.05), rate > 1e-3), rate
+        )
     if "cramped" in events:
         findings["step_size"] = Finding.of(events["cramped"] > 0.5 * total)
     if "round_trip" in events:

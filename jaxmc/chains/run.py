@@ -55,6 +55,7 @@ class Run:
     Attributes:
         converged: false for anything that makes the draws untrustworthy. `problems` says what.
         acceptance_rate: over every transition after the warm-up, and for Gibbs by block.
+        chain_rates: each chain's rate of acceptance, and of divergence if the kernel can diverge.
         kernel: as the warm-up left it.
         last_position: of every chain, on a leading axis, with gradients stopped.
 
@@ -65,6 +66,7 @@ class Run:
 
     converged: jax.Array
     acceptance_rate: Any
+    chain_rates: dict[str, jax.Array]
     kernel: Kernel
     last_position: PyTree
     job: Job
@@ -76,10 +78,21 @@ class Run:
     num_draws: int = static()
 
     @staticmethod
-    def of(job: Job, causes: Any, kernel: Kernel, state: Any, store: Any, last: PyTree, verdict: Verdict, history: History, num_draws: int) -> "Run":
+    def of(
+        job: Job,
+        causes: Any,
+        kernel: Kernel,
+        state: Any,
+        store: Any,
+        ends: Any,
+        verdict: Verdict,
+        history: History,
+        num_draws: int,
+    ) -> "Run":
         findings, converged = verdict.findings | history.findings, verdict.healthy
+        last, rates = ends
         if job.plan.lanes > job.plan.num_chains:
-            last = jax.tree.map(lambda x: x[: job.plan.num_chains], last)
+            last, rates = jax.tree.map(lambda x: x[: job.plan.num_chains], ends)
             store = store if job.streaming else jax.tree.map(lambda x: x[: job.plan.num_chains], store)
         earlier = [finding.found for name, finding in history.findings.items() if name in PROBLEMS]
         if is_traced((converged, earlier)):
@@ -88,7 +101,20 @@ class Run:
             converged, (store, last) = converged & ~jnp.array(earlier).any(), poison(broken, (store, last))
         elif any(earlier):
             converged = jnp.zeros_like(converged)
-        return Run(converged, verdict.acceptance_rate, kernel, last, job, causes, state, store, findings, history, num_draws)
+        return Run(
+            converged,
+            verdict.acceptance_rate,
+            rates,
+            kernel,
+            last,
+            job,
+            causes,
+            state,
+            store,
+            findings,
+            history,
+            num_draws,
+        )
 
     @property
     def num_warmup(self) -> Any:
@@ -104,8 +130,8 @@ class Run:
     @property
     def draws(self) -> PyTree:
         """The position, or what was recorded, with leaves shaped `(chain, draw, ...)`."""
-        if is_traced(self._packs):
-            return refuse_gradient(self.job.layout.unpack(self._packs), self.causes, NO_GRADIENT)
+        if is_traced(self.packs):
+            return refuse_gradient(self.job.layout.unpack(self.packs), self.causes, NO_GRADIENT)
         return refuse_gradient(jax.tree.map(lambda x: x, self._unpacked), self.causes, NO_GRADIENT)
 
     def expectation(self, f: Callable[[PyTree], PyTree] | None = None) -> Estimate:
@@ -141,8 +167,10 @@ class Run:
         problems, notes = list(self.problems.values()), list(self._say(NOTES).values())
         if self.history.alike:
             names = ", ".join(f"'{name}'" for name in self.history.alike[:10])
-            notes.append(f"Every chain started {names} at one value. To look for other modes, give init as a function of a key.")
-        kept = self.moments if self.job.streaming else self._packs
+            notes.append(
+                f"Every chain started {names} at one value. To look for other modes, give init as a function of a key."
+            )
+        kept = self.moments if self.job.streaming else self.packs
         return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes)
 
     def to_arviz(self) -> Any:
@@ -161,15 +189,18 @@ class Run:
         return f"Run({self.job.plan.num_chains} chains, {self.num_draws} draws, converged={self.converged})"
 
     @property
-    def _packs(self) -> tuple[jax.Array, ...]:
+    def packs(self) -> tuple[jax.Array, ...]:
+        """The draws as they are stored: a `(chain, draw, entry)` array for each dtype."""
         if not isinstance(self.store, Stored):
-            raise ValueError("This run kept only moments, and has no draws: read run.moments, or put f into jaxmc.moments(f).")
+            raise ValueError(
+                "This run kept only moments, and has no draws: read run.moments, or put f into jaxmc.moments(f)."
+            )
         return self.store.packs
 
     @functools.cached_property
     def _unpacked(self) -> PyTree:
         with jax.ensure_compile_time_eval():
-            return (_unpack if len(self.job.layout.names) > 1 else _unpack.__wrapped__)(self._packs, self.job.layout)  # type: ignore[attr-defined]
+            return (_unpack if len(self.job.layout.names) > 1 else _unpack.__wrapped__)(self.packs, self.job.layout)  # type: ignore[attr-defined]
 
     @property
     def _differentiable(self) -> bool:
@@ -177,7 +208,9 @@ class Run:
 
     def _as_draws(self) -> Draws:
         model, plan = self.job.model if self._differentiable else None, self.job.plan
-        return Draws(self._packs, None, model, self.findings["broken"].found, self.job.layout, plan.replicates, plan.batches)
+        return Draws(
+            self.packs, None, model, self.findings["broken"].found, self.job.layout, plan.replicates, plan.batches
+        )
 
     def _guarded(self, result: Any) -> Any:
         return result if self._differentiable else refuse_gradient(result, self.causes, _NO_SCORE)
@@ -188,7 +221,9 @@ class Run:
 
     def _single(self, what: str) -> "Run":
         if is_traced(self.converged) or np.ndim(self.converged):
-            raise ValueError(f"{what} needs one finished run, outside jit. Take one from vmap with jax.tree.map(lambda x: x[i], run).")
+            raise ValueError(
+                f"{what} needs one finished run, outside jit. Take one from vmap with jax.tree.map(lambda x: x[i], run)."
+            )
         return self
 
     def _say(self, table: dict[str, str]) -> dict[str, str]:

@@ -80,7 +80,9 @@ def sample(
     max_warmup = None if max_warmup is None else whole_number("max_warmup", max_warmup)
     starts = Starts.of(init, check_kernel(kernel, "kernel"), disperse=num_warmup != 0)
     if starts.count not in (None, num_chains) and not isinstance(num_chains, _Default):
-        raise ValueError(f"per_chain gives {starts.count} starts, but num_chains is {num_chains}. Leave num_chains out.")
+        raise ValueError(
+            f"per_chain gives {starts.count} starts, but num_chains is {num_chains}. Leave num_chains out."
+        )
     num_chains = starts.count or int(whole_number("num_chains", num_chains))
 
     space = make_space(starts.example(), constraints)
@@ -94,13 +96,23 @@ def sample(
     job, kernel, starts = stopped((live, kernel, starts))
 
     with _driver(job, words, progress, (kernel, starts)) as driver:
-        population, value, usable, blind = pilots.begin(job, kernel, starts, words, pilots.timetable(plan.needs, num_warmup, max_warmup))
+        population, value, usable, blind = pilots.begin(
+            job, kernel, starts, words, pilots.timetable(plan.needs, num_warmup, max_warmup)
+        )
         broken = _check_start(job, kernel, value, usable, blind) | _audit(job, kernel, value, words)
         if checkpoint is not None:
             if not isinstance(driver, Chunked):
                 raise ValueError("checkpoint writes a file, so it cannot be used inside jit or vmap.")
-            settings = {"num_chains": num_chains, "num_draws": num_draws, "num_warmup": num_warmup, "max_warmup": max_warmup, "thin": thin}
-            driver.checkpoint = Checkpoint(checkpoint, identify(job, kernel, starts, value, words, stopped(args), settings), mesh)
+            settings = {
+                "num_chains": num_chains,
+                "num_draws": num_draws,
+                "num_warmup": num_warmup,
+                "max_warmup": max_warmup,
+                "thin": thin,
+            }
+            driver.checkpoint = Checkpoint(
+                checkpoint, identify(job, kernel, starts, value, words, stopped(args), settings), mesh
+            )
         if num_warmup != 0:
             population = driver.tune(population)
         kernel, state, calibration, findings = pilots.release(job, population)
@@ -178,20 +190,33 @@ def _audit(job: Job, kernel: Kernel, value: PyTree, words: jax.Array) -> Any:
     return jnp.array(list(faults.values())).any() if is_traced(faults) else np.False_
 
 
-def _draw(driver: Traceable, live: Job, causes: Any, kernel: Kernel, chains: Chains, store: Any, history: History, num_draws: int) -> Run:
+def _draw(
+    driver: Traceable,
+    live: Job,
+    causes: Any,
+    kernel: Kernel,
+    chains: Chains,
+    store: Any,
+    history: History,
+    num_draws: int,
+) -> Run:
     job = driver.job
-    clock = Clock.for_draws(history.steps if is_traced(history.steps) else int(history.steps), num_draws, history.thin, job.plan.lanes)
+    clock = Clock.for_draws(
+        history.steps if is_traced(history.steps) else int(history.steps), num_draws, history.thin, job.plan.lanes
+    )
     chains, store = driver.draw(kernel, chains, store, clock)
-    verdict, last = judge(job, kernel, chains, clock, history.num_warmup)
+    verdict, ends = judge(job, kernel, chains, clock, history.num_warmup)
     if happened(verdict.findings["broken"].found):
-        names = [name for name, part in chains.counts.ends() if "invalid" in part.events and happened(part.events["invalid"].any())]
+        names = [name for name, part in chains.counts.ends() if happened(part.invalid().any())]
         raise ValueError(
             f"The update of {'the kernel' if names[0] is None else f'the block {names[0]!r}'} had no valid draw: its parameters were "
             "invalid or NaN, every value had log-density -inf, or the draw did not fit the leaf's dtype or constraint."
         )
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
-    wrong = _audit(job, kernel, chains_last(last), history.words) if job.plan.needs.audit else np.False_
-    run = Run.of(live, causes, kernel, chains.state, store, last, verdict, history.after(clock.length, wrong), num_draws)
+    wrong = _audit(job, kernel, chains_last(ends[0]), history.words) if job.plan.needs.audit else np.False_
+    run = Run.of(
+        live, causes, kernel, chains.state, store, ends, verdict, history.after(clock.length, wrong), num_draws
+    )
     if not is_traced(run.converged) and not run.converged:
         warn("The chains did not converge. " + " ".join(run.problems.values()))
     return run

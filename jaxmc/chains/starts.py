@@ -87,7 +87,11 @@ class Starts:
             return over_chains(self.source)(jnp.stack(noise.words()))
         if self.count is not None:
             value = chains_last(self.source)
-            return value if self.count == noise.num_chains else take_chains(value, jnp.arange(noise.num_chains) % self.count)
+            return (
+                value
+                if self.count == noise.num_chains
+                else take_chains(value, jnp.arange(noise.num_chains) % self.count)
+            )
         value = repeat_chains(self.source, noise.num_chains)
         if not self.dispersed:
             return value
@@ -108,7 +112,9 @@ def complaint(kernel: Kernel, target: Target, values: PyTree, usable: jax.Array)
     chain, space = int(np.argmin(usable)), target.space
     value = take_chains(values, slice(chain, chain + 1))
     leaves = dict(zip(space.layout.names, jax.tree.leaves(value), strict=True))
-    shown = ", ".join(f"'{name}' = {np.array2string(np.asarray(x[..., 0]), threshold=6)}" for name, x in list(leaves.items())[:8])
+    shown = ", ".join(
+        f"'{name}' = {np.array2string(np.asarray(x[..., 0]), threshold=6)}" for name, x in list(leaves.items())[:8]
+    )
     opening = f"Chain {chain} cannot start at {shown}"
     for (name, leaf), constraint in zip(leaves.items(), space.constraints, strict=True):
         if not np.isfinite(leaf).all():

@@ -92,7 +92,9 @@ class Running:
         deviation, count = (x - now.mean.total) + now.mean.lost, now.counts + 1
         share = 1 / count.astype(x.dtype)
         new = Running(count, now.mean.add(deviation * share), now.squares.add(deviation**2 * (1 - share)))
-        return jax.tree.map(lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, batch, 0), old, where(whole, new, now))
+        return jax.tree.map(
+            lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, batch, 0), old, where(whole, new, now)
+        )
 
     def sharded(self, job: Job) -> "Running":
         return Running(shard(self.counts, job.plan.mesh, None), *shard((self.mean, self.squares), job.plan.mesh))
@@ -118,7 +120,9 @@ def empty_store(job: Job, num_draws: int) -> Stored | Running:
     if job.streaming:
         like = jax.ShapeDtypeStruct((job.plan.batches, layout.size, lanes), layout.float_type)
         return Running(jnp.zeros(job.plan.batches, jnp.int32), Sum.zeros_like(like), Sum.zeros_like(like)).sharded(job)
-    return Stored(tuple(jnp.zeros((lanes, num_draws, size), dtype) for dtype, size in layout.pack_sizes.items())).sharded(job)
+    return Stored(
+        tuple(jnp.zeros((lanes, num_draws, size), dtype) for dtype, size in layout.pack_sizes.items())
+    ).sharded(job)
 
 
 def check_room(job: Job, num_draws: int) -> None:
@@ -131,7 +135,9 @@ def check_room(job: Job, num_draws: int) -> None:
     if local.platform != "cpu":
         room = (local.memory_stats() or {}).get("bytes_limit", np.inf) * len(devices)
     elif hasattr(os, "sysconf"):
-        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * len({device.process_index for device in devices})
+        room = (
+            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * len({device.process_index for device in devices})
+        )
     else:
         return
     if 2 * size > room:

@@ -59,7 +59,9 @@ class Chains:
     def sharded(self, job: Job) -> "Chains":
         mesh, monitor = job.plan.mesh, self.monitor
         shared = shard((monitor.centre, monitor.scale, monitor.counts), mesh, None)
-        return Chains(*shard((self.state, self.counts), mesh), Monitor(*shared, *shard((monitor.means, monitor.squares), mesh)))
+        return Chains(
+            *shard((self.state, self.counts), mesh), Monitor(*shared, *shard((monitor.means, monitor.squares), mesh))
+        )
 
 
 @compiled()
@@ -69,18 +71,24 @@ def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any) -> tuple
 
 
 @compiled(brief=True, static=(4, 5))
-def prepare(job: Job, kernel: Kernel, state: Any, calibration: Any, num_draws: int, refresh: bool) -> tuple[Chains, Any]:
+def prepare(
+    job: Job, kernel: Kernel, state: Any, calibration: Any, num_draws: int, refresh: bool
+) -> tuple[Chains, Any]:
     """Chains with nothing counted yet, and an empty store."""
     target, lanes = job.model.target(), job.plan.lanes
     if refresh:
         state = kernel.restart(target, kernel.read(target, state), state)
     counts = jax.eval_shape(_transition, job.model, kernel, Noise.of(jnp.zeros(2, jnp.uint32), lanes).at(0), state)[1]
-    chains = Chains(state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), counts), Monitor.empty(*calibration, lanes))
+    chains = Chains(
+        state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), counts), Monitor.empty(*calibration, lanes)
+    )
     return chains.sharded(job), empty_store(job, num_draws)
 
 
 @compiled(donate=(3,))
-def proceed(job: Job, kernel: Kernel, chains: Chains, store: Any, words: jax.Array, clock: Clock, until: Any) -> tuple[Chains, Any]:
+def proceed(
+    job: Job, kernel: Kernel, chains: Chains, store: Any, words: jax.Array, clock: Clock, until: Any
+) -> tuple[Chains, Any]:
     """The steps of the stretch from `clock.step` to `until`."""
     target, noise = job.model.target(), Noise.of(words, job.plan.lanes).at(clock.stream)
     monitor = chains.monitor
@@ -126,7 +134,7 @@ class Verdict:
 
 @compiled(brief=True)
 def judge(job: Job, kernel: Kernel, chains: Chains, clock: Clock, earlier: Any) -> tuple[Verdict, PyTree]:
-    """The verdict on a finished stretch, which followed `earlier` steps of another stream, and the last positions."""
+    """The verdict on a finished stretch, after `earlier` steps of another stream, and each chain's position and rates."""
     target, steps = job.model.target(), clock.length
     value = kernel.read(target, chains.state)
     floating = all(map(is_float, jax.tree.leaves(value)))
@@ -142,7 +150,10 @@ def judge(job: Job, kernel: Kernel, chains: Chains, clock: Clock, earlier: Any) 
         jnp.asarray(kernel.cost(), jnp.float32),
         chains.counts.rate(steps),
     )
-    return shard(verdict, job.plan.mesh, None), chains_first(value)
+    rates = {"acceptance_rate": chains.counts.accepted / steps}
+    if divergent := [count for name, count in chains.counts.all_events() if name == "divergent"]:
+        rates["divergence_rate"] = sum(divergent) / steps
+    return shard(verdict, job.plan.mesh, None), (chains_first(value), rates)
 
 
 def at_step(clock: Clock, step: Any) -> Clock:

@@ -53,13 +53,21 @@ class Summary:
     def _repr_html_(self) -> str:
         rows, remarks = self._cells()
         tags = ["th"] + ["td"] * (len(rows) - 1)
-        body = "".join("<tr>" + "".join(f"<{t}>{html.escape(x)}</{t}>" for x in row) + "</tr>" for t, row in zip(tags, rows, strict=True))
-        return f"<table><caption>{html.escape(self.title)}</caption>{body}</table>" + "".join(f"<p>{html.escape(x)}</p>" for x in remarks)
+        body = "".join(
+            "<tr>" + "".join(f"<{t}>{html.escape(x)}</{t}>" for x in row) + "</tr>"
+            for t, row in zip(tags, rows, strict=True)
+        )
+        return f"<table><caption>{html.escape(self.title)}</caption>{body}</table>" + "".join(
+            f"<p>{html.escape(x)}</p>" for x in remarks
+        )
 
     def _cells(self) -> tuple[list[list[str]], list[str]]:
         hidden = len(self.names) - _SHOWN
         order = self.worst_first()[:_SHOWN] if hidden > 0 else range(len(self.names))
-        rows = [["", *self.columns], *([self.names[i], *(self._cell(column, i) for column in self.columns)] for i in order)]
+        rows = [
+            ["", *self.columns],
+            *([self.names[i], *(self._cell(column, i) for column in self.columns)] for i in order),
+        ]
         remarks = [f"These are the worst {_SHOWN}. The other {hidden:,} are in summary.columns."] if hidden > 0 else []
         return rows, remarks + [f"Problem: {text}" for text in self.problems] + [f"Note: {text}" for text in self.notes]
 
@@ -72,7 +80,15 @@ class Summary:
         return f"{value:.{int(np.clip(digits + 4, 4, 10))}g}"
 
 
-def summarize(job: Job, kept: Any, groups: np.ndarray | None, num_draws: int, num_warmup: int, problems: list[str], notes: list[str]) -> Summary:
+def summarize(
+    job: Job,
+    kept: Any,
+    groups: np.ndarray | None,
+    num_draws: int,
+    num_warmup: int,
+    problems: list[str],
+    notes: list[str],
+) -> Summary:
     names, kept = job.layout.labels(), to_host(kept)
     columns = _of_moments(job, kept) if isinstance(kept, Moments) else _of_draws(job, kept, groups)
     constant = [name for name, sd in zip(names, columns["sd"], strict=True) if sd == 0]
@@ -99,7 +115,14 @@ def _of_draws(job: Job, packs: tuple[np.ndarray, ...], groups: np.ndarray | None
             stderr = means.std(ddof=1) / np.sqrt(len(means))
         if job.plan.needs.company > 1:  # walkers are not independent chains
             ess = np.minimum(ess, (sd / stderr) ** 2)
-        return [x.mean(), sd, *series.quantiles, stderr, *ess, series.rhat() if groups is None else series.nested_rhat(groups)]
+        return [
+            x.mean(),
+            sd,
+            *series.quantiles,
+            stderr,
+            *ess,
+            series.rhat() if groups is None else series.nested_rhat(groups),
+        ]
 
     return dict(zip(_COLUMNS, np.concatenate([each_series(row, pack) for pack in packs]).T, strict=True))
 
@@ -111,4 +134,9 @@ def _of_moments(job: Job, moments: Moments) -> dict[str, np.ndarray]:
 
     variance, stderr = flat(moments.variance.value), flat(moments.mean.stderr)
     with np.errstate(all="ignore"):
-        return {"mean": flat(moments.mean.value), "sd": np.sqrt(variance), "stderr": stderr, "ess": variance / stderr**2}
+        return {
+            "mean": flat(moments.mean.value),
+            "sd": np.sqrt(variance),
+            "stderr": stderr,
+            "ess": variance / stderr**2,
+        }

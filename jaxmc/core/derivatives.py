@@ -26,7 +26,9 @@ def stopped(tree: T) -> T:
 
 def influence(tree: PyTree) -> Any:
     """A zero that responds to every traced float in `tree`, and so stands for them all in `refuse_gradient`."""
-    return sum((vanish(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(tree) if is_traced(x) and is_float(x)), np.float32(0))
+    return sum(
+        (vanish(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(tree) if is_traced(x) and is_float(x)), np.float32(0)
+    )
 
 
 def refuse_gradient(value: T, causes: PyTree, message: str) -> T:

@@ -69,7 +69,9 @@ def _jumps(fn: Any, moving: tuple[int, ...], parameters: PyTree, points: PyTree)
     def value(shift: jax.Array, point: PyTree) -> jax.Array:
         moved = [(x + shift * reach[i]).astype(x.dtype) if i in reach else x for i, x in enumerate(leaves)]
         outputs = jax.tree.leaves(fn(structure.unflatten(moved), parameters, point))
-        total = sum(jnp.sum(y * np.linspace(1, 1.7, y.size).reshape(y.shape)) * (1 + k / np.pi) for k, y in enumerate(outputs))
+        total = sum(
+            jnp.sum(y * np.linspace(1, 1.7, y.size).reshape(y.shape)) * (1 + k / np.pi) for k, y in enumerate(outputs)
+        )
         return jnp.where(jnp.isfinite(total), total, -1e30).astype(float_type(total))
 
     grid = jnp.linspace(-1.0, 1.0, 5)
@@ -87,7 +89,11 @@ def _jumps(fn: Any, moving: tuple[int, ...], parameters: PyTree, points: PyTree)
             width = 0.25 * 0.5**step
             middle, smooth = value(start + width, point), 2 * width * slope
             first = jnp.abs(middle - left - smooth) >= jnp.abs(right - middle - smooth)
-            return jnp.where(first, start, start + width), jnp.where(first, left, middle), jnp.where(first, middle, right)
+            return (
+                jnp.where(first, start, start + width),
+                jnp.where(first, left, middle),
+                jnp.where(first, middle, right),
+            )
 
         place, left, right = jax.lax.fori_loop(0, _BISECTIONS, halve, (grid[quarter], ends[quarter], ends[quarter + 1]))
         rounding = 100 * jnp.finfo(ends.dtype).eps * jnp.minimum(jnp.abs(left), jnp.abs(right))

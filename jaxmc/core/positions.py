@@ -59,7 +59,11 @@ def make_space(position: PyTree, constraints: PyTree = None) -> Space:
         elif isinstance(constraint, dict):
             for name, inner in constraint.items():
                 assign(inner, lookup(numbered, name, "constraints"))
-        elif isinstance(constraint, list | tuple) and isinstance(numbered, list | tuple) and len(constraint) == len(numbered):
+        elif (
+            isinstance(constraint, list | tuple)
+            and isinstance(numbered, list | tuple)
+            and len(constraint) == len(numbered)
+        ):
             for pair in zip(constraint, numbered, strict=True):
                 assign(*pair)
         elif constraint is not None:

@@ -100,7 +100,11 @@ class Space:
 
     def leaf_of(self, coordinate: int) -> str:
         """The name of the leaf that a coordinate belongs to."""
-        return next(name for name, span in zip(self.layout.names, spans(self.free_shapes), strict=True) if coordinate < span.stop)
+        return next(
+            name
+            for name, span in zip(self.layout.names, spans(self.free_shapes), strict=True)
+            if coordinate < span.stop
+        )
 
     def numbered(self) -> PyTree:
         """The position's tree, with each leaf's number in its place."""

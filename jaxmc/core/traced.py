@@ -72,7 +72,9 @@ class Traced:
                 "The new args differ from those of the earlier run in structure, shape or dtype. For other data, "
                 "call sample with jaxmc.per_chain(run.last_position) and a kernel made afresh."
             )
-        cast = (new if new.dtype == old.dtype else new.astype(old.dtype) for new, old in zip(arrays, self.args, strict=True))
+        cast = (
+            new if new.dtype == old.dtype else new.astype(old.dtype) for new, old in zip(arrays, self.args, strict=True)
+        )
         return dataclasses.replace(self, args=tuple(cast))
 
 

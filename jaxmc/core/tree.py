@@ -41,7 +41,9 @@ def take_chains(tree: T, index: Any) -> T:
 
 def repeat_chains(tree: T, num_chains: int) -> T:
     """Give one position a chain axis."""
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(jnp.asarray(leaf)[..., None], (*jnp.shape(leaf), num_chains)), tree)
+    return jax.tree.map(
+        lambda leaf: jnp.broadcast_to(jnp.asarray(leaf)[..., None], (*jnp.shape(leaf), num_chains)), tree
+    )
 
 
 def chains_first(tree: T) -> T:

@@ -66,12 +66,16 @@ def _sample(distribution: Distribution, words: jax.Array, shape: Shape) -> tuple
     draws = distribution.draw(Noise.of(words, math.prod(shape)), *(p[..., None] for p in parameters))
     valid = distribution.valid(*parameters)
     invalid = jnp.nan if is_float(draws) else -1
-    draws = jnp.where(valid.reshape(valid.shape + (1,) * (draws.ndim - valid.ndim)), draws, np.array(invalid).astype(draws.dtype))
+    draws = jnp.where(
+        valid.reshape(valid.shape + (1,) * (draws.ndim - valid.ndim)), draws, np.array(invalid).astype(draws.dtype)
+    )
     return jnp.moveaxis(draws, -1, 0).reshape(*shape, *draws.shape[:-1]), valid.all()
 
 
 def as_shape(shape: int | Shape) -> Shape:
-    return tuple(whole_number("sample_shape", size, 0) for size in (shape if isinstance(shape, tuple | list) else (shape,)))
+    return tuple(
+        whole_number("sample_shape", size, 0) for size in (shape if isinstance(shape, tuple | list) else (shape,))
+    )
 
 
 def as_floats(*values: Any) -> list[jax.Array]:

@@ -45,7 +45,9 @@ class Bernoulli(Distribution):
 
     @staticmethod
     def density(x: jax.Array, logits: jax.Array, no: jax.Array, yes: jax.Array) -> jax.Array:
-        return supported((x == yes) | (x == no), x, no, lambda x: jax.nn.log_sigmoid(jnp.where(x == yes, logits, -logits)))
+        return supported(
+            (x == yes) | (x == no), x, no, lambda x: jax.nn.log_sigmoid(jnp.where(x == yes, logits, -logits))
+        )
 
 
 @pytree

@@ -35,7 +35,9 @@ class Table:
     def place(self, cell: jax.Array, share: jax.Array) -> jax.Array:
         """The point that has `share` of its cell's mass before it."""
         tilt, left = self.tilts[cell], self.knots[cell]
-        return left + (self.knots[cell + 1] - left) * 2 * share / (1 - tilt + jnp.sqrt((1 - tilt) ** 2 + 4 * tilt * share))
+        return left + (self.knots[cell + 1] - left) * 2 * share / (
+            1 - tilt + jnp.sqrt((1 - tilt) ** 2 + 4 * tilt * share)
+        )
 
 
 @jax.tree_util.register_pytree_node_class
@@ -52,7 +54,13 @@ class InverseCDF:
     """
 
     def __init__(
-        self, logdensity: Callable[..., Any], lower: Any, upper: Any, *, args: tuple[Any, ...] = (), tolerance: float = 1e-3
+        self,
+        logdensity: Callable[..., Any],
+        lower: Any,
+        upper: Any,
+        *,
+        args: tuple[Any, ...] = (),
+        tolerance: float = 1e-3,
     ) -> None:
         self.lower, self.upper = as_floats(lower, upper)
         if self.lower.shape or self.upper.shape or happened(~(self.lower < self.upper)):
@@ -62,7 +70,9 @@ class InverseCDF:
         mesh = *_search(*stopped(parts)), tolerance
 
         def points() -> jax.Array:
-            return _quantile(_tabulate(*stopped(parts), *mesh), jnp.linspace(0.001, 0.999, MAX_POINTS, dtype=mesh[0].dtype))
+            return _quantile(
+                _tabulate(*stopped(parts), *mesh), jnp.linspace(0.001, 0.999, MAX_POINTS, dtype=mesh[0].dtype)
+            )
 
         self._table = _tabulate(*refuse_jumps(_moved, parts, points), *mesh)
         if happened(~(self.error <= tolerance)):
@@ -106,7 +116,9 @@ class InverseCDF:
 
 def _complaint(error: float, tolerance: float) -> str:
     if math.isnan(error):
-        return "InverseCDF found no mass: the log-density was -inf or NaN wherever it looked, or +inf. Narrow the bounds."
+        return (
+            "InverseCDF found no mass: the log-density was -inf or NaN wherever it looked, or +inf. Narrow the bounds."
+        )
     if math.isinf(error):
         return "The density has no finite integral: it does not decay, or has a pole that is not integrable."
     return (
@@ -138,7 +150,9 @@ def _search(density: Traced, lower: jax.Array, upper: jax.Array) -> tuple[jax.Ar
 
 
 @compiled(brief=True)
-def _tabulate(density: Traced, lower: jax.Array, upper: jax.Array, knots: jax.Array, log_error: Any, tolerance: Any) -> Table:
+def _tabulate(
+    density: Traced, lower: jax.Array, upper: jax.Array, knots: jax.Array, log_error: Any, tolerance: Any
+) -> Table:
     still, fixed = stopped((lower, upper)), functools.partial(_evaluate, stopped(density))
     nodes = jnp.stack([knots[:-1], knots[:-1] + jnp.diff(knots) / 2, knots[1:]])
     logs = fixed(nodes)

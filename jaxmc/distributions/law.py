@@ -39,9 +39,14 @@ class Law:
         def source(key: jax.Array, *inputs: Any) -> Any:
             distribution = fn(*inputs)
             if not is_distribution(distribution):
-                raise TypeError(f"{name} must give a distribution, with sample and log_prob, not a {type(distribution).__name__}.")
+                raise TypeError(
+                    f"{name} must give a distribution, with sample and log_prob, not a {type(distribution).__name__}."
+                )
             kind = type(distribution)
-            if (getattr(kind, "sample", None), getattr(kind, "log_prob", None)) != (Distribution.sample, Distribution.log_prob):
+            if (getattr(kind, "sample", None), getattr(kind, "log_prob", None)) != (
+                Distribution.sample,
+                Distribution.log_prob,
+            ):
                 return jax.tree.map(jnp.asarray, distribution.sample(as_key(key)))
             families.append(kind)
             parameters = distribution.parameters()
@@ -95,7 +100,9 @@ def check_fit(drawn: PyTree, layout: Layout, name: str) -> Layout:
     found = Layout.of(drawn)
     if found.structure != layout.structure:
         raise ValueError(f"{name} gives a draw with structure {found.structure}, but {layout.structure} is needed.")
-    for leaf, wanted, label in zip(jax.tree.leaves(drawn), jax.tree.leaves(layout.example()), layout.names, strict=True):
+    for leaf, wanted, label in zip(
+        jax.tree.leaves(drawn), jax.tree.leaves(layout.example()), layout.names, strict=True
+    ):
         if leaf.shape != wanted.shape:
             raise ValueError(
                 f"{name} gives a draw of shape {leaf.shape}, but '{label}' has shape {wanted.shape}. Broadcast its "

@@ -60,7 +60,9 @@ class Adaptive(Kernel):
     def bind(self, setting: Setting) -> Self:
         setting.need_density(type(self).__name__)
         step = self.default_step(setting.space.dimension) if self.step_size is None else self.step_size
-        return self._with(step_size=jnp.asarray(step, setting.space.dtype), metric=Metric.of(self.metric, setting.space))
+        return self._with(
+            step_size=jnp.asarray(step, setting.space.dtype), metric=Metric.of(self.metric, setting.space)
+        )
 
     def evaluate(self, target: Target, coordinates: jax.Array) -> Point:
         if not self.uses_gradient:
@@ -99,7 +101,11 @@ class Adaptive(Kernel):
 
     def begin_tuning(self, num_chains: int) -> Self:
         metric = self.metric
-        if not metric.dense and "metric" not in self.fixed and 1 < self.dimension <= (256 if self.uses_gradient else 64):
+        if (
+            not metric.dense
+            and "metric" not in self.fixed
+            and 1 < self.dimension <= (256 if self.uses_gradient else 64)
+        ):
             metric = Metric(jnp.diag(metric.factor))
         step_size = jnp.broadcast_to(self.step_size, num_chains)
         room = jnp.ones((self.dimension, num_chains), step_size.dtype) if self.uses_gradient else jnp.log(step_size)
@@ -142,12 +148,16 @@ class Adaptive(Kernel):
         return self
 
     def freeze(self) -> Self:
-        return self._with(step_size=self.step_size[0] if "step_size" in self.fixed else pooled(self.step_size), tuner=None)
+        return self._with(
+            step_size=self.step_size[0] if "step_size" in self.fixed else pooled(self.step_size), tuner=None
+        )
 
     def log_volume(self) -> jax.Array | None:
         assert self.tuner is not None
         room = self.tuner.room
-        return self.metric.log_volume + (-0.5 * jnp.log(room + 1e-20).sum(0) if self.uses_gradient else self.dimension * room)
+        return self.metric.log_volume + (
+            -0.5 * jnp.log(room + 1e-20).sum(0) if self.uses_gradient else self.dimension * room
+        )
 
 
 def as_scale(scale: PyTree) -> PyTree:

@@ -26,7 +26,9 @@ def disagrees(noise: Noise, law: Law, target: Target, value: PyTree) -> jax.Arra
         line = [(a + t * (b - a)).astype(a.dtype) if is_float(a) else b if t in _FAR else a for t in _NEAR + _FAR]
         return jnp.stack([a, *line, present])
 
-    joint, own = jax.lax.map(lambda x: (target.logdensity(x), law.log_prob(x, *given)), jax.tree.map(points, draws, value))
+    joint, own = jax.lax.map(
+        lambda x: (target.logdensity(x), law.log_prob(x, *given)), jax.tree.map(points, draws, value)
+    )
     change, near = joint - joint[0], slice(1, 1 + len(_NEAR))
     gap = jnp.abs(change - (own - own[0]))
     eps = max(jnp.finfo(x.dtype).eps for x in (joint, own, *filter(is_float, jax.tree.leaves(given[0]))))

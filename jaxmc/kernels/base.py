@@ -42,8 +42,10 @@ class Setting:
     nested: bool = False  # the target changes between its steps
 
     @staticmethod
-    def of(model: Model, args: tuple[Any, ...], num_chains: int) -> "Setting":
-        return Setting(model.space, args, (model.space.layout.example(),), model.density is not None, num_chains)
+    def of(model: Model, args: tuple[Any, ...], num_chains: int, nested: bool = False) -> "Setting":
+        return Setting(
+            model.space, args, (model.space.layout.example(),), model.density is not None, num_chains, nested=nested
+        )
 
     @property
     def position_size(self) -> int:
@@ -80,7 +82,9 @@ class Kernel:
     (100,)
     """
 
-    def init(self, key: jax.Array, logdensity: Any, position: PyTree, args: tuple[Any, ...] = (), constraints: PyTree = None) -> State:
+    def init(
+        self, key: jax.Array, logdensity: Any, position: PyTree, args: tuple[Any, ...] = (), constraints: PyTree = None
+    ) -> State:
         """The state of a chain at `position`."""
         position = as_position(position, self.continuous)
         return self.refresh(logdensity, State(position, None, make_space(position, constraints)), args)
@@ -169,7 +173,9 @@ class Kernel:
         return self.with_children(child.begin_tuning(num_chains) for child in self.children)
 
     def update(self, info: Info, phase: Phase) -> Self:
-        return self.with_children(child.update(part, phase) for child, part in zip(self.children, info.parts, strict=True))
+        return self.with_children(
+            child.update(part, phase) for child, part in zip(self.children, info.parts, strict=True)
+        )
 
     def freeze(self) -> Self:
         return self.with_children(child.freeze() for child in self.children)
@@ -215,7 +221,9 @@ def merged(faults: Iterable[dict[str, jax.Array]]) -> dict[str, jax.Array]:
 
 def check_kernel(kernel: Any, who: str) -> Kernel:
     if not isinstance(kernel, Kernel):
-        advice = " Call it, or wrap a function that returns a distribution in jaxmc.conditional." if callable(kernel) else ""
+        advice = (
+            " Call it, or wrap a function that returns a distribution in jaxmc.conditional." if callable(kernel) else ""
+        )
         raise TypeError(f"{who} must be a kernel, such as jaxmc.random_walk(), not {kernel!r}.{advice}")
     return kernel
 
@@ -239,6 +247,5 @@ def _refresh(kernel: Kernel, model: Model, state: State) -> tuple[State, jax.Arr
 def _step(kernel: Kernel, model: Model, state: State, words: jax.Array) -> tuple[State, Info]:
     target = model.target()
     cache, info = kernel.advance(Noise.of(words, 1), target, state.cache)
-    invalid = jnp.array([flag[0] for name, flag in info.all_events() if name == "invalid"], bool).any()
-    cache = poison(invalid, cache)
+    cache = poison(info.invalid().any(), cache)
     return State(take_chains(kernel.read(target, cache), 0), cache, state.space), take_chains(info, 0)

@@ -43,7 +43,9 @@ def color_graph(edges: Any, num_nodes: int) -> np.ndarray:
     [0, 1, 0, 1]
     """
     num_nodes, edges = whole_number("num_nodes", num_nodes), np.asarray(edges)
-    if edges.size and (edges.shape[1:] != (2,) or edges.dtype.kind not in "iu" or edges.min() < 0 or edges.max() >= num_nodes):
+    if edges.size and (
+        edges.shape[1:] != (2,) or edges.dtype.kind not in "iu" or edges.min() < 0 or edges.max() >= num_nodes
+    ):
         raise ValueError(f"edges must be pairs of node numbers from 0 to {num_nodes - 1}.")
     neighbours: list[list[int]] = [[] for _ in range(num_nodes)]
     for a, b in edges.tolist():
@@ -87,7 +89,10 @@ class Chromatic(Coordinatewise):
     def _draw_class(self, noise: Noise, targets: Targets, arrays: Values, entries: np.ndarray) -> tuple[Values, Info]:
         new, infos = jax.vmap(lambda entry: self.visit(noise, targets, arrays, entry, self.kernel))(entries)
         index = np.unravel_index(entries, self.colors_shape)
-        moved = tuple(array.at[index].set(x, unique_indices=True, indices_are_sorted=True) for array, x in zip(arrays, new, strict=True))
+        moved = tuple(
+            array.at[index].set(x, unique_indices=True, indices_are_sorted=True)
+            for array, x in zip(arrays, new, strict=True)
+        )
         return moved, over_entries(infos)
 
     def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:

@@ -51,7 +51,9 @@ class Coordinatewise(Kernel):
     def bind(self, setting: Setting) -> Self:
         space, who = setting.space, type(self).__name__.lower()
         if not isinstance(space.numbered(), int) or not space.layout.shapes[0]:
-            raise ValueError(f"{who} updates one array, but {setting.name} has {space.layout.example()}. Give it a gibbs block.")
+            raise ValueError(
+                f"{who} updates one array, but {setting.name} has {space.layout.example()}. Give it a gibbs block."
+            )
         if space.constraints[0] is not None and not space.constraints[0].elementwise:
             raise ValueError(f"The constraint on '{space.layout.names[0]}' ties its entries, so {who} cannot move one.")
         bound = self._with(shape=space.layout.shapes[0])
@@ -75,7 +77,9 @@ class Coordinatewise(Kernel):
         inner = target.within(self.entry_space(target.space, entry), array, lambda rest, x: rest.at[index].set(x))
         return dataclasses.replace(inner, entry=(target.given(array)[0], index))
 
-    def visit(self, noise: Noise, targets: Targets, arrays: Values, entry: jax.Array, kernel: Kernel) -> tuple[Values, Info]:
+    def visit(
+        self, noise: Noise, targets: Targets, arrays: Values, entry: jax.Array, kernel: Kernel
+    ) -> tuple[Values, Info]:
         """The new values of one entry."""
         inner = tuple(self.entry_target(target, array, entry) for target, array in zip(targets, arrays, strict=True))
         return kernel.move(noise.at(entry), inner, tuple(array[self.index(entry)] for array in arrays))

@@ -42,7 +42,9 @@ class Ensemble(RandomWalk):
     def bind(self, setting: Setting) -> Self:
         chains, least = setting.num_chains, 2 * setting.space.dimension + 2
         if chains < least:
-            raise ValueError(f"ensemble needs a population of at least {least} chains here, not {chains}. Use it in jaxmc.sample.")
+            raise ValueError(
+                f"ensemble needs a population of at least {least} chains here, not {chains}. Use it in jaxmc.sample."
+            )
         wanted = max(32, 2 * setting.position_size + 2)  # the same for every block
         walkers = next((size for size in range(wanted, chains) if chains % size == 0), chains)
         return super().bind(setting)._with(walkers=walkers)
@@ -54,7 +56,9 @@ class Ensemble(RandomWalk):
         halves = slice(middle), slice(middle, None)
 
         def cut(half: slice, tree: Any) -> Any:
-            return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *chains.shape)[..., half].reshape(*x.shape[:-1], -1), tree)
+            return jax.tree.map(
+                lambda x: x.reshape(*x.shape[:-1], *chains.shape)[..., half].reshape(*x.shape[:-1], -1), tree
+            )
 
         def join(*parts: jax.Array) -> jax.Array:
             whole = jnp.concatenate([x.reshape(*x.shape[:-1], len(chains), -1) for x in parts], -1)
@@ -72,7 +76,10 @@ class Ensemble(RandomWalk):
         x, (size, ensembles, count) = state.coordinates, others.shape
         first = noise["first"].integers(count)
         second = (first + 1 + noise["second"].integers(count - 1)) % count
-        a, b = (jnp.take_along_axis(others, k.reshape(1, ensembles, -1), -1, mode="clip").reshape(x.shape) for k in (first, second))
+        a, b = (
+            jnp.take_along_axis(others, k.reshape(1, ensembles, -1), -1, mode="clip").reshape(x.shape)
+            for k in (first, second)
+        )
         kind, u = noise["move"].uniform((2,), x.dtype)
         z = (u + 1) ** 2 / 2  # density proportional to 1 / sqrt(z) from 1/2 to 2
         gamma = jnp.where(kind > 0.95, 1, (0.5 + u) * 2.38 / (2 * size) ** 0.5)  # a whole difference can change mode

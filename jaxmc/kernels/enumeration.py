@@ -47,7 +47,9 @@ class Enumeration(Kernel):
         if not (is_traced(self.values) or jnp.issubdtype(dtype, jnp.floating)):
             values = np.asarray(self.values)
             if np.any(values.astype(dtype) != values):
-                raise TypeError(f"The leaf '{layout.names[0]}' has dtype {dtype}, which cannot hold the values {values}.")
+                raise TypeError(
+                    f"The leaf '{layout.names[0]}' has dtype {dtype}, which cannot hold the values {values}."
+                )
         return self._with(values=self.values.astype(dtype))
 
     def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:

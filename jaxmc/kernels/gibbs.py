@@ -62,7 +62,9 @@ class Block(Kernel):
         return self.kernel.continuous(self.select(numbered))
 
     def bind(self, setting: Setting) -> Self:
-        inner = dataclasses.replace(setting, space=self.part(setting.space).space, name=f"the block {self.name!r}", nested=True)
+        inner = dataclasses.replace(
+            setting, space=self.part(setting.space).space, name=f"the block {self.name!r}", nested=True
+        )
         return self._with(kernel=self.kernel.bind(inner))
 
     def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:

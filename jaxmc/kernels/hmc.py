@@ -89,7 +89,9 @@ class HMC(Hamiltonian):
 
     def learn(self, differences: list[jax.Array], count: jax.Array, info: Info) -> Self:
         assert self.reach is not None and self.tuner is not None
-        reach = self.reach.update(differences, count, info.events["wall"], info.events["rough"], self.tuner.searching, self.brief)
+        reach = self.reach.update(
+            differences, count, info.events["wall"], info.events["rough"], self.tuner.searching, self.brief
+        )
         length = self.trajectory_length if "trajectory_length" in self.fixed else reach.length
         step_size = self.step_size
         if "step_size" not in self.fixed and self.num_steps is None:  # a longer step would never be tried

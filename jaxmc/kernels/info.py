@@ -62,6 +62,10 @@ class Info:
         for part in self.parts:
             yield from part.all_events()
 
+    def invalid(self) -> jax.Array:
+        """Which chains had an exact update with no valid draw."""
+        return sum((flag for name, flag in self.all_events() if name == "invalid"), jnp.zeros_like(self.accepted)) > 0
+
     def rate(self, steps: jax.Array) -> Any:
         """The acceptance rate, from totals over `steps`: by block, if there are blocks."""
         if self.names is not None:

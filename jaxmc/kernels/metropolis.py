@@ -83,7 +83,10 @@ class MetropolisHastings(Proposing):
 
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
         draws = draw_together(noise["proposal"], self.law, [(x, ()) for x in values])
-        return [(y, sound, self.law.log_prob(x, y) - self.law.log_prob(y, x)) for x, (y, sound) in zip(values, draws, strict=True)]
+        return [
+            (y, sound, self.law.log_prob(x, y) - self.law.log_prob(y, x))
+            for x, (y, sound) in zip(values, draws, strict=True)
+        ]
 
 
 @pytree

@@ -63,12 +63,24 @@ class NUTS(HMC):
             flip, pick = noise["double"].at(depth).uniform((2,))
             tip, tail = where(flip < 0.5, (tail, tree.tip), (tree.tip, tail))
             sign = jnp.where(flip < 0.5, -sign, sign)
-            new = self._grow(noise["grow"].at(depth), target, start, dataclasses.replace(tree, tip=tip), depth, sign * self.step_size / fineness)
+            new = self._grow(
+                noise["grow"].at(depth),
+                target,
+                start,
+                dataclasses.replace(tree, tip=tip),
+                depth,
+                sign * self.step_size / fineness,
+            )
             choice = where(new.alive & (jnp.log(pick) < new.log_weight - tree.log_weight), new.choice, tree.choice)
             momentum = tree.momentum + new.momentum
             alive = new.alive & ~_turned(tail.momentum, new.tip.momentum, momentum)
             log_weight = jnp.logaddexp(tree.log_weight, new.log_weight)
-            return depth + 1, Branch(new.tip, choice, log_weight, momentum, alive, new.events, new.acceptance), tail, sign
+            return (
+                depth + 1,
+                Branch(new.tip, choice, log_weight, momentum, alive, new.events, new.acceptance),
+                tail,
+                sign,
+            )
 
         carry = jnp.int32(0), root, start, jnp.ones_like(state.coordinates[0])
         tree = jax.lax.while_loop(lambda c: (c[0] < self.max_depth) & c[1].alive.any(), double, carry)[1]
@@ -76,7 +88,9 @@ class NUTS(HMC):
         info = Info(tree.acceptance[0] / tree.acceptance[1], moved, tree.events)
         return tree.choice, self.judged(info, fineness, tree.alive & (self.max_depth >= 10))
 
-    def _grow(self, noise: Noise, target: Target, start: Particle, tree: Branch, depth: jax.Array, step: jax.Array) -> Branch:
+    def _grow(
+        self, noise: Noise, target: Target, start: Particle, tree: Branch, depth: jax.Array, step: jax.Array
+    ) -> Branch:
         """2^depth more points. The branch dies if it diverges, or if any of its balanced subtrees turns back."""
 
         def extend(carry: Any) -> Any:
@@ -98,12 +112,18 @@ class NUTS(HMC):
 
             alive = jax.lax.fori_loop(0, jax.lax.population_count(leaf & ~(leaf + 1)), check, branch.alive & sound)
             events = jax.tree.map(lambda old, new: old | (new & branch.alive), branch.events, events)
-            acceptance = branch.acceptance + branch.alive * jnp.stack([jnp.exp(jnp.minimum(weight, 0)), jnp.ones_like(weight)])
+            acceptance = branch.acceptance + branch.alive * jnp.stack(
+                [jnp.exp(jnp.minimum(weight, 0)), jnp.ones_like(weight)]
+            )
             return leaf + 1, Branch(tip, choice, total, momentum, alive, events, acceptance), marks
 
-        empty = dataclasses.replace(tree, log_weight=jnp.full_like(tree.log_weight, -jnp.inf), momentum=jnp.zeros_like(tree.momentum))
+        empty = dataclasses.replace(
+            tree, log_weight=jnp.full_like(tree.log_weight, -jnp.inf), momentum=jnp.zeros_like(tree.momentum)
+        )
         marks = jnp.zeros((self.max_depth + 1, 2, *tree.momentum.shape), tree.momentum.dtype)
-        return jax.lax.while_loop(lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, (jnp.int32(0), empty, marks))[1]
+        return jax.lax.while_loop(
+            lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, (jnp.int32(0), empty, marks)
+        )[1]
 
     def cost(self) -> Any:
         return 4 * super().cost()

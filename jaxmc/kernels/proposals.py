@@ -26,7 +26,9 @@ def _constant(distribution: Any, *_: Any) -> Any:
 def bind_law(source: Any, inputs: tuple[Any, ...], setting: Setting, role: str) -> Law:
     if isinstance(source, Law):
         if source.layout != setting.space.layout:
-            raise ValueError(f"The {role} of {setting.name} comes from a run with another position: make the kernel afresh.")
+            raise ValueError(
+                f"The {role} of {setting.name} comes from a run with another position: make the kernel afresh."
+            )
         return with_args(source, setting.args)
     return Law.of(source, inputs, setting.args, f"The {role} of {setting.name}", setting.space.layout)
 

@@ -25,7 +25,9 @@ class Reference:
         if isinstance(self.prior, Law):
             return with_args(self, setting.args)
         if self.prior is not None:
-            return Reference(Law.of(lambda _, *args: self.prior(*args), (None,), setting.args, "prior", setting.space.layout))
+            return Reference(
+                Law.of(lambda _, *args: self.prior(*args), (None,), setting.args, "prior", setting.space.layout)
+            )
         part = _floats(setting.space)
         if self.loc is not None or not part.members:
             return self
@@ -59,7 +61,9 @@ class Reference:
         sound = jnp.isfinite(scale) & (scale > 0)
         loc = jnp.where(sound, self.loc + 0.1 * (cold.mean(-1) - self.loc), self.loc)
         # It never gets narrower than it began, since that would only hide modes.
-        return Reference(None, loc, jnp.where(sound, jnp.maximum(self.scale * (scale / self.scale) ** 0.1, 10), self.scale))
+        return Reference(
+            None, loc, jnp.where(sound, jnp.maximum(self.scale * (scale / self.scale) ** 0.1, 10), self.scale)
+        )
 
 
 def _floats(space: Space) -> Part:

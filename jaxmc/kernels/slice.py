@@ -48,7 +48,9 @@ def elliptical_slice(prior: Any) -> Kernel:
     return EllipticalSlice(as_source(prior, "elliptical_slice"), None)
 
 
-def shrink(noise: Noise, current: T, at: Callable[[jax.Array], tuple[T, jax.Array]], width: Any, dtype: Any) -> tuple[T, Info]:
+def shrink(
+    noise: Noise, current: T, at: Callable[[jax.Array], tuple[T, jax.Array]], width: Any, dtype: Any
+) -> tuple[T, Info]:
     """Shrink a bracket, placed at random about t = 0, until `at(t)`, a state and its log-ratio to `current`, is in the slice.
 
     The acceptance probability that is reported is whether the first try was.
@@ -110,7 +112,9 @@ class EllipticalSlice(Proposing):
             while type(prior).__name__ in ("Independent", "ExpandedDistribution"):  # NumPyro's wrappers
                 prior = prior.base_dist
             if type(prior).__name__ not in ("Normal", "MultivariateNormal"):
-                raise TypeError(f"elliptical_slice needs a Normal or MultivariateNormal prior, not {type(prior).__name__}.")
+                raise TypeError(
+                    f"elliptical_slice needs a Normal or MultivariateNormal prior, not {type(prior).__name__}."
+                )
             return jnp.broadcast_to(jnp.asarray(prior.loc, law.layout.dtypes[0]), law.layout.shapes[0])
 
         return self._with(law=law, centre=trace(centre, *setting.given, args=setting.args))

@@ -66,12 +66,16 @@ class ParallelTempering(Kernel):
         reference, rung = self.reference.logdensity(target.space), jnp.arange(len(self.betas))
 
         def explore(i: jax.Array, copy: Any, value: PyTree) -> Any:
-            (value,), info = rebuild(copy).move(noise["explore"].at(i), (target.towards(reference, self.betas[i]),), (value,))
+            (value,), info = rebuild(copy).move(
+                noise["explore"].at(i), (target.towards(reference, self.betas[i]),), (value,)
+            )
             return value, info, target.logdensity(value) - reference(value)
 
         values, infos, excess = jax.lax.map(lambda item: explore(*item), (rung, copies, state.values))
         log_ratio = jnp.diff(self.betas)[:, None] * (excess[:-1] - excess[1:])
-        swaps = jax.vmap(lambda i, r: accept(noise["swap"].at(i), (), (), jnp.zeros_like(r), r)[1])(rung[:-1], log_ratio)
+        swaps = jax.vmap(lambda i, r: accept(noise["swap"].at(i), (), (), jnp.zeros_like(r), r)[1])(
+            rung[:-1], log_ratio
+        )
         swapped = swaps.accepted & (rung[:-1, None] % 2 == state.parity)
 
         def exchange(x: jax.Array) -> jax.Array:
@@ -112,7 +116,9 @@ class ParallelTempering(Kernel):
         return self._with(kernel=next(iter(children)))
 
     def begin_tuning(self, num_chains: int) -> Self:
-        return self._with(kernel=each_copy(lambda k: k.begin_tuning(num_chains), self.kernel, len(self.betas)), tuning=True)
+        return self._with(
+            kernel=each_copy(lambda k: k.begin_tuning(num_chains), self.kernel, len(self.betas)), tuning=True
+        )
 
     def update(self, info: Info, phase: Phase) -> Self:
         infos, rejection, cold = info.evidence

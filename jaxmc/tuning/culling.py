@@ -36,4 +36,8 @@ def cull(
     lost = (low & (height + hope < bar) & (mass + hope < mass_bar)) | ~jnp.isfinite(height)
     parents = jnp.where(lost, better[noise.integers(len(better))], jnp.arange(len(height))).astype(jnp.int32)
     best = jnp.max(mass, where=lost & jnp.isfinite(mass), initial=-jnp.inf).astype(discards.log_mass.dtype)
-    return parents, low.any(), Discards(discards.count + lost.sum(dtype=jnp.int32), jnp.maximum(discards.log_mass, best))
+    return (
+        parents,
+        low.any(),
+        Discards(discards.count + lost.sum(dtype=jnp.int32), jnp.maximum(discards.log_mass, best)),
+    )

@@ -83,7 +83,9 @@ class Scatter:
 
     def add(self, differences: list[jax.Array], count: jax.Array) -> "Scatter":
         x = jnp.stack(differences)
-        return Scatter(self.squares + (matmul(x, x.mT) if self.squares.ndim == 3 else jnp.sum(x**2, -1)), self.count + count)
+        return Scatter(
+            self.squares + (matmul(x, x.mT) if self.squares.ndim == 3 else jnp.sum(x**2, -1)), self.count + count
+        )
 
     def refit(self, metric: Metric, independent: Any) -> Metric:
         """The metric S that solves S Cov(gradient) S = Cov(position), or without gradients the covariance itself.

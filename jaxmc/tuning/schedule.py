@@ -62,11 +62,15 @@ class Schedule:
             steady = jnp.all((new <= 2.7 * old) & (old <= 2.7 * new) & (shift <= 0.75 * new))
             parents, discards = themselves, self.discards
             if log_volume is not None:
-                parents, climbing, discards = cull(noise, rows[-1], rows[-1] - self.heights, log_volume, dimension, discards)
+                parents, climbing, discards = cull(
+                    noise, rows[-1], rows[-1] - self.heights, log_volume, dimension, discards
+                )
                 steady &= ~climbing
             window = self.window + self.window // 5
             search_end = jnp.where(steady, now.step, self.search_end)
-            after = Schedule(now.step, window, now.step + window, search_end, self.refinement, quartiles, rows[-1, parents], discards)
+            after = Schedule(
+                now.step, window, now.step + window, search_end, self.refinement, quartiles, rows[-1, parents], discards
+            )
             return after, parents
 
         due = (now.step == self.window_end) & (now.step <= self.search_end)

@@ -37,7 +37,13 @@ class Reach:
         return 2 / 3 * jnp.minimum(100 * self.rough, 1)
 
     def update(
-        self, differences: list[jax.Array], count: jax.Array, walls: jax.Array, rough: jax.Array, searching: jax.Array, brief: bool
+        self,
+        differences: list[jax.Array],
+        count: jax.Array,
+        walls: jax.Array,
+        rough: jax.Array,
+        searching: jax.Array,
+        brief: bool,
     ) -> "Reach":
         """A `brief` trajectory goes by curvature, as the spread across chains overstates a conditional's or a mode's."""
         x, g = differences

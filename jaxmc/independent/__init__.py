@@ -1,0 +1,1 @@
+"""Independent draws: accept-reject, importance sampling and integration."""

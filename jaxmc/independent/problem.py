@@ -1,0 +1,57 @@
+"""A target and a proposal for it, as accept-reject and importance sampling both take them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.averages import Draws
+from jaxmc.core.errors import is_traced
+from jaxmc.core.groups import Groups
+from jaxmc.core.positions import make_space
+from jaxmc.core.target import Model
+from jaxmc.core.traced import as_args
+from jaxmc.core.tree import PyTree, pytree
+from jaxmc.distributions.law import Law
+
+REPLICATES = 64
+
+
+@pytree
+class Problem:
+    model: Model
+    law: Law
+
+    @staticmethod
+    def of(logdensity: Any, proposal: Any, args: Any, constraints: PyTree) -> "Problem":
+        if not callable(logdensity):
+            raise TypeError(f"logdensity must be a function of one position, not {type(logdensity).__name__}.")
+        law = Law.fixed(proposal, "proposal")
+
+        def covered(x: PyTree, *args: Any) -> Any:
+            """A proposal's support bounds the target too, and a derivative must know if it moves."""
+            return logdensity(x, *args) + jnp.where(law.density(x, None) > -jnp.inf, 0, -jnp.inf)
+
+        density = covered if is_traced(law) and constraints is None else logdensity
+        return Problem(Model.of(density, make_space(law.layout.example(), constraints), as_args(args)), law)
+
+    def log_ratio(self, points: PyTree) -> tuple[jax.Array, jax.Array]:
+        """log target - log proposal, which is -inf if either is -inf or NaN, and how much of it may be rounding."""
+        target, proposal = self.model.target().logdensity(points), self.law.log_prob(points)
+        usable = (target > -jnp.inf) & jnp.isfinite(proposal)
+        rounding = 4 * jnp.finfo(target.dtype).eps * (1 + jnp.abs(target) + jnp.abs(proposal))
+        return jnp.where(usable, target - proposal, -jnp.inf), jnp.where(jnp.isfinite(rounding), rounding, 0)
+
+
+def as_draws(
+    model: Model, packs: tuple[jax.Array, ...], log_weights: Any, broken: jax.Array, groups: Groups | None = None
+) -> Draws:
+    """From `(draw, 1, entry)` packs of draws that are independent, or independent between `groups`."""
+    count = len(packs[0])
+    return Draws(
+        packs, log_weights, model, broken, model.space.layout, groups or Groups(count, min(count, REPLICATES)), 1
+    )
+
+
+def as_lanes(model: Model, points: PyTree) -> tuple[jax.Array, ...]:
+    return tuple(pack.T[:, None] for pack in model.space.layout.pack(points))

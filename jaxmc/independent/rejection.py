@@ -1,0 +1,173 @@
+"""Accept-reject sampling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.averages import Draws
+from jaxmc.core.compiled import compiled
+from jaxmc.core.derivatives import influence, refuse_gradient, stopped
+from jaxmc.core.errors import check_positive, happened, whole_number
+from jaxmc.core.groups import Groups
+from jaxmc.core.noise import Noise, seed
+from jaxmc.core.sums import Sum
+from jaxmc.core.tree import PyTree, poison, pytree, where
+from jaxmc.estimate import Estimate
+from jaxmc.independent.envelope import highest_ratio
+from jaxmc.independent.problem import REPLICATES, Problem, as_draws, as_lanes
+
+_MARGIN = 0.01  # over the highest log-ratio found
+_NO_GRADIENT = (
+    "Accept-reject draws have no derivative: autodiff would drop that of each decision. Differentiate expectation(f) "
+    "or log_normalizer, or put jax.lax.stop_gradient on the parameters."
+)
+
+
+@pytree
+class AcceptedDraws:
+    """Exact, independent draws. `log_bound` is the bound that was used.
+
+    >>> result = jaxmc.rejection_sample(key, lambda x: jnp.log(x), dist.Uniform(0.0, 1.0), 10_000, log_bound=0.0)
+    >>> round(float(result.acceptance_rate), 1), round(float(result.expectation().value), 1)
+    (0.5, 0.7)
+    """
+
+    acceptance_rate: jax.Array
+    log_bound: jax.Array
+    source: Draws
+    constant: Estimate  # the log-normaliser, without its derivatives
+
+    @property
+    def draws(self) -> PyTree:
+        return refuse_gradient(self.source.positions(), influence(self.source.model), _NO_GRADIENT)
+
+    @property
+    def log_normalizer(self) -> Estimate:
+        """The log of the integral of the unnormalised density, from all the proposals. It is differentiable."""
+
+        def total(one: AcceptedDraws) -> Estimate:
+            change, constant = one.source.log_normalizer(True), one.constant
+            return Estimate(
+                constant.value + change.value,
+                constant.stderr,
+                constant.replicates + change.replicates,
+                constant.reliable,
+            )
+
+        return self._each(total)
+
+    def expectation(self, f: Callable[[PyTree], PyTree] | None = None) -> Estimate:
+        """The mean of `f(x)`, or of x. It is differentiable to any order in the target and in `f`."""
+        return self._each(lambda one: one.source.expectation(f, ~one.source.broken))
+
+    def __repr__(self) -> str:
+        return f"AcceptedDraws({self.source.groups.num_chains} draws, acceptance_rate={self.acceptance_rate})"
+
+    def _each(self, fn: Callable[["AcceptedDraws"], Any]) -> Any:
+        return jax.vmap(lambda one: one._each(fn))(self) if jnp.ndim(self.log_bound) else fn(self)
+
+
+def rejection_sample(
+    key: jax.Array,
+    logdensity: Callable[..., Any],
+    proposal: Any,
+    num_draws: int,
+    *,
+    log_bound: Any = None,
+    args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
+    max_proposals: float | None = None,
+) -> AcceptedDraws:
+    """Draw x from `proposal` g, and keep it with probability f(x) / (M g(x)), until there are `num_draws` (von Neumann 1951).
+
+    f is exp(`logdensity(x, *args)`), and `log_bound` is log M. A bound that is seen to be too low is an error. With
+    none, one is searched for, and sampling starts again if a proposal exceeds it. A job that would need more than
+    `max_proposals`, by default 10^8 and 1,000 for each draw, is refused as soon as that is clear.
+
+    >>> jaxmc.rejection_sample(key, lambda x: -x**4, dist.Normal(), 1000).draws.shape
+    (1000,)
+    """
+    count = whole_number("num_draws", num_draws)
+    check_positive("max_proposals", max_proposals)
+    if log_bound is not None and (jnp.ndim(log_bound) or happened(~jnp.isfinite(log_bound))):
+        raise ValueError(f"log_bound must be one finite number, not {log_bound}.")
+    limit = float(1e8 + 1000 * count if max_proposals is None else max_proposals)
+    problem = Problem.of(logdensity, proposal, args, constraints)
+    packs, value, replicates, rate, bound, needed, faults = _draw(
+        *stopped((problem, log_bound)), seed(key), limit, count
+    )
+    invalid, exceeded, slow, broken = faults
+    if happened(invalid):
+        raise ValueError("The proposal gave draws that are not finite: check its parameters.")
+    if happened(exceeded):
+        raise ValueError(
+            f"log_bound = {float(bound):.6g} is too low: logdensity - proposal.log_prob reaches {float(needed):.6g}, so the bound "
+            "must be at least that. Leave it out to have one found. If that is huge, the proposal's tails are too light."
+        )
+    if happened(slow):
+        raise ValueError(
+            f"The acceptance rate is about {float(rate):.2g} with log_bound = {float(bound):.6g}, so {count:,} draws would take over "
+            f"{limit:.2g} proposals. The bound is too loose, or the proposal misses the target or has lighter tails. Use "
+            "a closer and heavier-tailed proposal, or jaxmc.sample, or raise max_proposals."
+        )
+    return AcceptedDraws(
+        rate, bound, as_draws(problem.model, packs, None, broken), Estimate.of(value, replicates, ~broken)
+    )
+
+
+@pytree
+class _Pile:
+    """What has been gathered under the present bound."""
+
+    bound: jax.Array
+    kept: jax.Array
+    batches: jax.Array
+    chances: Sum  # of acceptance, summed by replicate
+
+
+@compiled(static=(4,))
+def _draw(problem: Problem, given: Any, words: jax.Array, limit: float, count: int) -> Any:
+    size = min(max(count, 2048), max(2**18 // problem.law.layout.size, 2048), 2**15)
+    noise, groups = Noise.of(words, size), Groups(size, min(count, REPLICATES))
+    highest = highest_ratio(noise, problem)
+    zero = jnp.int32(0)
+
+    def fresh(bound: jax.Array) -> _Pile:
+        return _Pile(bound, zero, zero, Sum.zeros_like(jnp.zeros(groups.count, highest.dtype)))
+
+    def rate(pile: _Pile) -> jax.Array:
+        return pile.chances.total.mean() / pile.batches
+
+    def faults(turn: jax.Array, pile: _Pile, highest: jax.Array, sound: jax.Array) -> tuple[jax.Array, ...]:
+        tried = turn * jnp.float32(size)
+        hopeless = (pile.batches * jnp.float32(size) >= min(2**19, 256 * size)) & ~(rate(pile) * limit >= count)
+        return ~sound, highest > pile.bound, (pile.kept < count) & (hopeless | (tried >= limit) | (highest == jnp.inf))
+
+    def batch(carry: Any) -> Any:
+        turn, pile, highest, sound, packs = carry
+        points, valid = problem.law.draw(noise["proposal"].at(turn))
+        log_ratio, rounding = problem.log_ratio(points)
+        log_chance = jnp.where(log_ratio > -jnp.inf, log_ratio - pile.bound, -jnp.inf)
+        accepted = jnp.log(noise["accept"].at(turn).uniform((), log_ratio.dtype)) < log_chance
+        places = pile.kept + jnp.cumsum(accepted, dtype=jnp.int32)
+        slots = jnp.where(accepted, places - 1, count)
+        packs = tuple(
+            a.at[slots].set(b, mode="drop") for a, b in zip(packs, as_lanes(problem.model, points), strict=True)
+        )
+        pile = _Pile(pile.bound, places[-1], pile.batches + 1, pile.chances.add(groups.mean(jnp.exp(log_chance))))
+        highest = jnp.maximum(highest, jnp.max(log_ratio - rounding))
+        if given is None:
+            pile = where(highest > pile.bound, fresh(highest + 20 * _MARGIN), pile)
+        return turn + 1, pile, highest, sound & valid.all(), packs
+
+    bound = highest + _MARGIN if given is None else jnp.asarray(given, highest.dtype)
+    packs = tuple(jnp.zeros((count, 1, width), dtype) for dtype, width in problem.law.layout.pack_sizes.items())
+    carry = zero, fresh(bound), highest, jnp.array(True), packs
+    *end, packs = jax.lax.while_loop(lambda c: (c[1].kept < count) & ~jnp.any(jnp.stack(faults(*c[:4]))), batch, carry)
+    found, pile = faults(*end), end[1]
+    broken = jnp.any(jnp.stack(found))
+    value = pile.bound + jnp.log(rate(pile))
+    replicates = value + pile.chances.total / pile.chances.total.mean() - 1
+    return *poison(broken, (packs, value, replicates)), rate(pile), pile.bound, end[2], (*found, broken)

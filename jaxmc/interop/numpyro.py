@@ -1,0 +1,63 @@
+"""A NumPyro model as the arguments of `sample`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """`logdensity`, `init` and `record` for `jaxmc.sample(key, **...)`, from `model(*args, **kwargs)`.
+
+    Chains move in NumPyro's unconstrained space. Draws are by site name, constrained, deterministic sites included.
+
+    >>> import numpyro
+    >>> def model():
+    ...     sigma = numpyro.sample("sigma", numpyro.distributions.HalfNormal())
+    ...     numpyro.deterministic("variance", sigma**2)
+    >>> sorted(jaxmc.sample(key, **jaxmc.from_numpyro(model)).draws)
+    ['sigma', 'variance']
+    """
+    from numpyro import handlers
+    from numpyro.distributions.transforms import biject_to
+    from numpyro.infer import init_to_feasible, util
+
+    seeded = handlers.seed(model, 0)
+    sites = handlers.trace(handlers.substitute(seeded, substitute_fn=_continuous_only(init_to_feasible))).get_trace(
+        *args, **kwargs
+    )
+    latent = {name: site for name, site in sites.items() if _is_latent(site)}
+    if not latent:
+        raise ValueError("The model has no latent sample sites.")
+
+    def logdensity(position: dict[str, jax.Array]) -> jax.Array:
+        return -util.potential_energy(model, args, kwargs, position)
+
+    def record(position: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return util.constrain_fn(model, args, kwargs, position, return_deterministic=True)
+
+    init = {
+        name: jnp.zeros(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"])))
+        for name, site in latent.items()
+    }
+    return {"logdensity": logdensity, "init": init, "record": record}
+
+
+def _is_latent(site: dict[str, Any]) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def _continuous_only(start: Any) -> Any:
+    def substitute(site: dict[str, Any]) -> Any:
+        if _is_latent(site) and site["fn"].support.is_discrete:
+            raise TypeError(
+                f"The site '{site['name']}' is discrete. Sum it out, or write the log-density and use jaxmc.gibbs."
+            )
+        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+            raise ValueError(
+                f"The plate '{site['name']}' subsamples, so the log-density would be random. Use all the data."
+            )
+        return start(site)
+
+    return substitute
