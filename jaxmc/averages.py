@@ -26,7 +26,6 @@ from jaxmc.core.tree import (
     chains_last,
     float_type,
     matmul,
-    over_chains,
     poison,
     pytree,
     repeat_chains,
@@ -83,7 +82,7 @@ def _respond(model: Model | None, points: PyTree) -> tuple[PyTree, Any]:
     if model is None or model.density is None:
         return points, jnp.zeros(jax.tree.leaves(points)[0].shape[-1])
     points, log_jacobian = model.space.follow(points, stopped(model.space))
-    return points, over_chains(model.density)(points) + log_jacobian
+    return points, model.density.over_chains(points) + log_jacobian
 
 
 def _integrand(parameters: tuple[Model | None, Traced], still: Any, point: PyTree) -> PyTree:
@@ -133,7 +132,7 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
 
     def evaluate(points: PyTree) -> tuple[jax.Array, PyTree]:
         points, logdensity = _respond(draws.model, points)
-        return jnp.exp(vanish(logdensity - base)), over_chains(f)(points)
+        return jnp.exp(vanish(logdensity - base)), f.over_chains(points)
 
     def terms(index: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
         """Which draws of a block count, their weights, and f: all with `(lane, draw)` last."""

@@ -6,12 +6,13 @@ rate of false alarms of `ALPHA` over all rows, and large enough to matter.
 
 import math
 import statistics
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxmc.chains.watch import Monitor
 from jaxmc.core.groups import Groups
+from jaxmc.core.tree import namespace
 
 ALPHA = 5e-4
 LEAST_SPLIT = 20  # draws, for chains to be compared by split R-hat
@@ -23,49 +24,47 @@ def between_groups(monitor: Monitor, groups: Groups) -> tuple[jax.Array, jax.Arr
     The share of the chain means' variance that lies between groups is compared with its law under random regrouping,
     by three moments, so that a rare value in a few chains raises no alarm.
     """
-    n, k = groups.num_chains, groups.count
+    xp, n, k = namespace(monitor), groups.num_chains, groups.count
     offsets = _centred(monitor.chain_means)
-    total = jnp.sum(offsets**2, -1) / (n - 1)
-    between = jnp.sum(groups.sum(offsets) ** 2 / groups.sizes.astype(offsets.dtype), -1) / (k - 1)
-    within = jnp.maximum((n - 1) * total - (k - 1) * between, 0) / (n - k)
-    skew = (
-        math.sqrt(8 / (k - 1))
-        + math.sqrt(2 * k) / n * jnp.mean((offsets * jax.lax.rsqrt(total)[..., None]) ** 3, -1) ** 2
-    )
+    total = xp.sum(offsets**2, -1) / (n - 1)
+    between = xp.sum(groups.sum(offsets) ** 2 / groups.sizes.astype(offsets.dtype), -1) / (k - 1)
+    within = xp.maximum((n - 1) * total - (k - 1) * between, 0) / (n - k)
+    scaled = offsets / xp.sqrt(total)[..., None]
+    skew = math.sqrt(8 / (k - 1)) + math.sqrt(2 * k) / n * xp.mean(scaled**2 * scaled, -1) ** 2
     spread = math.sqrt(2 * (n - k) / ((k - 1) * (n + 1)))
-    surprise = jnp.maximum(between / total / (1 + spread * _quantile(_z(monitor), skew)), between / within / 20)
+    surprise = xp.maximum(between / total / (1 + spread * _quantile(_z(monitor), skew)), between / within / 20)
     share = (between - within) * k / n / _variance(monitor)
-    return _both(surprise, share / 1e-3), jnp.sqrt(1 + between * k / n / (_variance(monitor) - between * k / n))
+    return _both(surprise, share / 1e-3), xp.sqrt(1 + between * k / n / (_variance(monitor) - between * k / n))
 
 
 def between_halves(monitor: Monitor) -> tuple[jax.Array, jax.Array]:
     """For chains with starts of their own: split R-hat, against a limit that allows for their number and length."""
-    chains, length = monitor.means.shape[-1], monitor.counts.sum() / 2
+    xp, chains, length = namespace(monitor), monitor.squares.shape[-1], monitor.counts.sum() / 2
     within = monitor.squares.mean(-1) / (2 * length - 2)
-    between = jnp.var(monitor.means, (0, -1), ddof=1)
+    between = xp.var(xp.stack(monitor.means), (0, -1), ddof=1)
     freedom = 2 * chains - 1
     luck = 1 + math.sqrt(2 / freedom) * _quantile(_z(monitor), math.sqrt(8 / freedom))
     # Long chains must hold 25 effective draws in each half, and short ones 10.
-    limit = jnp.minimum(jnp.clip(5 / length, 0.04, 0.1) * min(luck, 3), 0.2) + 1 / length
-    return jnp.nan_to_num(between / within / limit), jnp.sqrt(1 - 1 / length + between / within)
+    limit = xp.minimum(xp.clip(5 / length, 0.04, 0.1) * min(luck, 3), 0.2) + 1 / length
+    return xp.nan_to_num(between / within / limit), xp.sqrt(1 - 1 / length + between / within)
 
 
 def drift(monitor: Monitor, groups: Groups) -> tuple[jax.Array, jax.Array]:
     """Whether the second half differs from the first in all groups alike, and by how many standard deviations."""
-    change, freedom = groups.mean(monitor.means[1] - monitor.means[0]), groups.count - 1
-    size = jnp.abs(change.mean(-1)) / jnp.sqrt(_variance(monitor))
+    xp, change, freedom = namespace(monitor), groups.mean(monitor.means[1] - monitor.means[0]), groups.count - 1
+    size = xp.abs(change.mean(-1)) / xp.sqrt(_variance(monitor))
     if freedom < 7:
-        return jnp.zeros_like(size), size
+        return xp.zeros_like(size), size
     critical = math.sqrt(
         freedom * math.expm1(_z(monitor, 2) ** 2 * (freedom - 1.5) / (freedom - 1) ** 2)
     )  # Student's t
-    t = jnp.abs(change.mean(-1)) / jnp.sqrt(change.var(-1) / freedom)
-    return jnp.where(monitor.counts[1] > 0, _both(t / critical, size / 0.02), 0), size
+    t = xp.abs(change.mean(-1)) / xp.sqrt(change.var(-1) / freedom)
+    return xp.where(monitor.counts[1] > 0, _both(t / critical, size / 0.02), 0), size
 
 
 def stragglers(monitor: Monitor) -> jax.Array:
     """For each row, how many chains spent the whole run some 20 standard deviations out."""
-    return jnp.sum(_centred(monitor.chain_means[1]) > 2.3, -1)
+    return (_centred(monitor.chain_means[1]) > 2.3).sum(-1)
 
 
 def _centred(x: jax.Array) -> jax.Array:
@@ -77,19 +76,20 @@ def _variance(monitor: Monitor) -> jax.Array:
     """Over all chains and draws."""
     share = monitor.counts[1] / monitor.counts.sum()
     halves = share * (1 - share) * (monitor.means[1] - monitor.means[0]) ** 2
-    return jnp.mean(_centred(monitor.chain_means) ** 2 + halves + monitor.squares / monitor.counts.sum(), -1)
+    return (_centred(monitor.chain_means) ** 2 + halves + monitor.squares / monitor.counts.sum()).mean(-1)
 
 
 def _both(surprise: jax.Array, size: jax.Array) -> jax.Array:
     """The size, where it is no accident. A constant row gives 0."""
-    return jnp.where(surprise > 1, jnp.nan_to_num(size), 0)
+    xp = namespace(size)
+    return xp.where(surprise > 1, xp.nan_to_num(size), 0)
 
 
 def _z(monitor: Monitor, sides: int = 1) -> float:
     return -statistics.NormalDist().inv_cdf(ALPHA / (sides * 2 * len(monitor.centre)))
 
 
-def _quantile(z: float, skew: jax.Array | float) -> jax.Array | float:
+def _quantile(z: float, skew: Any) -> Any:
     """The standardised gamma quantile that matches the normal's `z`, by Wilson and Hilferty's cube."""
-    skew = min(skew, 2 * z) if isinstance(skew, float) else jnp.minimum(skew, 2 * z)
+    skew = namespace(skew).minimum(skew, 2 * z)
     return 2 / skew * ((1 - skew**2 / 36 + z * skew / 6) ** 3 - 1)

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.chains.job import Plan
 from jaxmc.chains.report import Finding
-from jaxmc.chains.stretch import BURN_IN, Clock, Verdict
-from jaxmc.core.errors import is_traced
-from jaxmc.core.tree import pytree
+from jaxmc.chains.stretch import BURN_IN, Clock
+from jaxmc.chains.verdict import Verdict
+from jaxmc.core.tree import namespace, pytree
 
 WORK = 2**15  # the default cap, in evaluations of the log-density by each chain
 
@@ -29,12 +27,12 @@ class BurnIn:
         nothing = Finding(np.False_, np.float32(0), np.int32(0))
         if exact is not None:
             return BurnIn(Clock.of(BURN_IN, 0, 0, 1, exact, 1), exact == 0, nothing)
-        xp = _namespace(limit)
+        xp = namespace(limit)
         length = 4 if plan.starts else 64
         return BurnIn(_round(plan, 0, length if limit is None else xp.minimum(length, limit), xp), np.False_, nothing)
 
     def after(self, plan: Plan, verdict: Verdict, exact: Any, limit: Any) -> "BurnIn":
-        xp = _namespace((self, verdict, limit))
+        xp = namespace(self, verdict, limit)
         spent, length = self.clock.origin + self.clock.length, 2 * self.clock.length
         if limit is None:
             limit = xp.maximum(WORK / verdict.cost, 1024).astype(np.int32)
@@ -47,8 +45,3 @@ class BurnIn:
 def _round(plan: Plan, origin: Any, length: Any, xp: Any) -> Clock:
     draws = xp.minimum(length, 16 if plan.starts else 256)
     return Clock.of(BURN_IN, origin, 0, draws, length // draws, 1)
-
-
-def _namespace(tree: Any) -> Any:
-    """NumPy outside a trace, where each JAX operation would be compiled on its own."""
-    return jnp if is_traced(tree) or any(isinstance(x, jax.Array) for x in jax.tree.leaves(tree)) else np

@@ -1,6 +1,5 @@
 """Saving a run as it goes, and picking it up again. The format is described in docs/long-runs.md."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from jaxmc.chains.archive import Archive, Arrays, CheckpointError
 from jaxmc.chains.devices import agreed, spans_processes, to_host
 from jaxmc.chains.identity import difference
-from jaxmc.chains.stores import Stored
+from jaxmc.chains.shelf import Shelf
 from jaxmc.core.traced import Traced
 
 
@@ -47,36 +46,27 @@ class Checkpoint:
 
         return jax.tree.map_with_path(leaf, fresh, is_leaf=_is_function)
 
-    def recall_store(self, store: Any) -> Any:
-        if not isinstance(store, Stored):
-            return self.recall("moments", store)
-        clock = self._archive.read("clock")
-        packs = [np.zeros(pack.shape, pack.dtype) for pack in store.packs]
+    def restock(self, shelf: Shelf, kept: int) -> None:
+        """Put the `kept` draws that were saved on the shelf."""
         for name in self._names:
-            if name == f"draws/{self._kept:010d}":
+            if name == _block_name(shelf.kept):
                 block = self._archive.read(name)
-                count = block["0"].shape[1]
-                for i, pack in enumerate(packs):
-                    pack[:, self._kept : self._kept + count] = block[str(i)].view(pack.dtype)
-                self._kept += count
-        if self._kept != clock[".step"] // clock[".thin"]:
+                shelf.extend([block[str(i)].view(pack.dtype) for i, pack in enumerate(shelf.packs)])
+        if shelf.kept != kept:
             raise self._archive.damaged("some draws are missing")
-        return Stored(tuple(map(_placed, packs, store.packs)))
+        self._kept = kept
 
     def hold(self, name: str, tree: Any) -> None:
         """The end of a stage, to go with the next save."""
         self._held[name] = tree
 
-    def save(self, parts: dict[str, Any], store: Any, kept: int) -> None:
-        """Replace `parts`, and add the draws up to `kept` that are not yet in the file."""
-        trees = self._held | parts | ({} if store is None or isinstance(store, Stored) else {"moments": store})
-        arrays = {name: _arrays(tree) for name, tree in trees.items()}
-        if isinstance(store, Stored) and kept > self._kept:
-            arrays[f"draws/{self._kept:010d}"] = {
-                str(i): _between(pack, self._kept, kept) for i, pack in enumerate(store.packs)
-            }
+    def save(self, parts: dict[str, Any], shelf: Shelf | None) -> None:
+        """Replace `parts`, and add the draws that are not yet in the file."""
+        arrays = {name: _arrays(tree) for name, tree in (self._held | parts).items()}
+        if shelf is not None and shelf.kept > self._kept:
+            arrays[_block_name(self._kept)] = {str(i): x[:, self._kept : shelf.kept] for i, x in enumerate(shelf.packs)}
         self._write(arrays)
-        self._held, self._kept = {}, max(kept, self._kept)
+        self._held, self._kept = {}, 0 if shelf is None else shelf.kept
 
     def _write(self, arrays: dict[str, Arrays]) -> None:
         if not spans_processes(self._mesh) or jax.process_index() == 0:
@@ -94,18 +84,8 @@ def _arrays(tree: Any) -> Arrays:
     return {jax.tree_util.keystr(path): to_host(leaf) for path, leaf in pairs if not _is_function(leaf)}
 
 
-def _between(pack: jax.Array, start: int, stop: int) -> np.ndarray:
-    """Some draws, fetched in blocks of a power of two so that few shapes are compiled."""
-    size = 1 << (stop - start).bit_length() - 1
-    first = to_host(_block(pack, start, size))
-    if start + size == stop:
-        return first
-    return np.concatenate([first[:, : stop - size - start], to_host(_block(pack, stop - size, size))], 1)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _block(pack: jax.Array, start: int, size: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(pack, start, size, 1)
+def _block_name(first: int) -> str:
+    return f"draws/{first:010d}"
 
 
 def _placed(array: np.ndarray, like: Any) -> Any:

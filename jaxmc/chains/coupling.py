@@ -17,7 +17,7 @@ from jaxmc.core.noise import Noise, seed
 from jaxmc.core.positions import make_space
 from jaxmc.core.target import Model
 from jaxmc.core.traced import Traced, as_args, trace
-from jaxmc.core.tree import PyTree, all_per_chain, over_chains, poison, pytree, where
+from jaxmc.core.tree import PyTree, all_per_chain, poison, pytree, where
 from jaxmc.estimate import Estimate
 from jaxmc.kernels.base import Kernel, Setting, check_kernel
 
@@ -138,7 +138,7 @@ def _couple(
             sums = jax.tree.map(
                 lambda s, a, b: s + jnp.where(inside, a, 0) + jnp.where(weight > 0, weight * (a - b), 0),
                 sums,
-                *map(over_chains(f), (x, y)),
+                *map(f.over_chains, (x, y)),
             )
             return t, x, y, times, sums, invalid | info.invalid().any()
 

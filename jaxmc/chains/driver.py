@@ -12,7 +12,11 @@ from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.pacing import Pacer
 from jaxmc.chains.pilots import Pilots, tune
-from jaxmc.chains.stretch import Chains, Clock, at_step, judge, proceed
+from jaxmc.chains.shelf import Shelf, ring_size
+from jaxmc.chains.stores import by_chain
+from jaxmc.chains.stretch import DRAWS, Chains, Clock, proceed
+from jaxmc.chains.verdict import judge
+from jaxmc.core.compiled import platform
 from jaxmc.kernels.base import Kernel
 
 
@@ -22,6 +26,10 @@ class Traceable:
 
     job: Job
     words: jax.Array
+
+    def slots(self, num_draws: int) -> int:
+        """The length of the store."""
+        return num_draws
 
     def tune(self, pilots: Pilots) -> Pilots:
         return tune(self.job, pilots, self.words, np.int32(2**30))
@@ -41,7 +49,9 @@ class Traceable:
         return chains, store, burn
 
     def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
-        return proceed(self.job, kernel, chains, store, self.words, clock, clock.length)
+        """The chains at the end, and the packs of their draws or their running moments."""
+        chains, store = proceed(self.job, kernel, chains, store, self.words, clock, clock.length)
+        return chains, store if self.job.streaming else by_chain(store, self.job.plan.mesh)
 
 
 @dataclasses.dataclass
@@ -50,6 +60,14 @@ class Chunked(Traceable):
 
     pacer: Pacer
     checkpoint: Checkpoint | None = None
+
+    @property
+    def _shelved(self) -> bool:
+        on_host = self.job.plan.mesh is None and platform(self.job) == "cpu"
+        return not self.job.streaming and (on_host or self.checkpoint is not None)
+
+    def slots(self, num_draws: int) -> int:
+        return 0 if self.job.streaming else ring_size(self.job, num_draws) if self._shelved else num_draws
 
     def tune(self, pilots: Any) -> Pilots:
         pilots = self._recall("pilots", pilots)
@@ -69,33 +87,43 @@ class Chunked(Traceable):
         chains, burn = self._recall("chains", chains), to_host(self._recall("burn_in", burn))
         while not burn.over:
             # Burn-in writes to the store too, so as to share the compiled loop of the draws, which overwrite it.
-            chains, store, clock = self._chunk("burn-in", kernel, chains, store, burn.clock, None)
+            chains, store, clock = self._chunk("burn-in", kernel, chains, store, burn.clock, burn.clock.length)
             burn = dataclasses.replace(burn, clock=clock)
             if clock.step == clock.length:
                 verdict = judge(self.job, kernel, chains, clock, np.int32(0))[0]
-                burn = burn.after(self.job.plan, to_host(dataclasses.replace(verdict, findings={})), *bounds)
+                burn = burn.after(self.job.plan, verdict, *bounds)
             self._save({"chains": chains, "burn_in": burn})
         self._hold("burn_in", burn)
         return chains, store, burn
 
     def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
+        shelf = Shelf(self.job, int(clock.draws)) if self._shelved else None
         if self.checkpoint is not None and self.checkpoint.has("clock"):
-            chains, clock = self._recall("chains", chains), to_host(self._recall("clock", clock))
-            store = self.checkpoint.recall_store(store)
+            chains, clock = self._recall("chains", chains), self._recall("clock", clock)
+            if shelf is None:
+                store = self._recall("moments", store)
+            else:
+                self.checkpoint.restock(shelf, int(clock.step // clock.thin))
+        turn = self.slots(int(clock.draws)) * int(clock.thin) or int(clock.length)  # steps that fill the store
         while clock.step < clock.length:
-            chains, store, clock = self._chunk("sampling", kernel, chains, store, clock, int(clock.length))
-            self._save(
-                {"chains": chains, "clock": clock}, store, int(clock.step // clock.thin), clock.step == clock.length
-            )
-        return chains, store
+            end = min((int(clock.step) // turn + 1) * turn, int(clock.length))
+            chains, store, clock = self._chunk("sampling", kernel, chains, store, clock, end)
+            if shelf is not None:
+                shelf.collect(store, int(clock.step // clock.thin))
+            parts = {"chains": chains, "clock": clock} | ({"moments": store} if self.job.streaming else {})
+            self._save(parts, shelf, clock.step == clock.length)
+        if shelf is not None:
+            return chains, shelf.to_device()
+        return chains, store if self.job.streaming else by_chain(store, self.job.plan.mesh)
 
-    def _chunk(self, stage: str, kernel: Kernel, chains: Chains, store: Any, clock: Clock, total: int | None) -> Any:
-        until = np.int32(min(int(clock.step) + self.pacer.budget, clock.length))
+    def _chunk(self, stage: str, kernel: Kernel, chains: Chains, store: Any, clock: Clock, end: int) -> Any:
+        until = np.int32(min(int(clock.step) + self.pacer.budget, end))
         chains, store = self.pacer.chunk(
             stage, lambda: proceed(self.job, kernel, chains, store, self.words, clock, until)
         )
-        self.pacer.did(int(until - clock.step), int(until if total else clock.origin + until), total)
-        return chains, store, at_step(clock, until)
+        done, total = (until, int(clock.length)) if clock.stream == DRAWS else (clock.origin + until, None)
+        self.pacer.did(int(until - clock.step), int(done), total)
+        return chains, store, dataclasses.replace(clock, step=until)
 
     def _recall(self, name: str, fresh: Any) -> Any:
         return fresh if self.checkpoint is None else self.checkpoint.recall(name, fresh)
@@ -104,6 +132,6 @@ class Chunked(Traceable):
         if self.checkpoint is not None:
             self.checkpoint.hold(name, tree)
 
-    def _save(self, parts: dict[str, Any], store: Any = None, kept: int = 0, now: Any = False) -> None:
+    def _save(self, parts: dict[str, Any], shelf: Shelf | None = None, now: Any = False) -> None:
         if (checkpoint := self.checkpoint) is not None:
-            self.pacer.save(lambda: checkpoint.save(parts, store, kept), bool(now))
+            self.pacer.save(lambda: checkpoint.save(parts, shelf), bool(now))

@@ -11,7 +11,7 @@ from jaxmc.core.layout import Layout
 from jaxmc.core.space import Space
 from jaxmc.core.target import Model
 from jaxmc.core.traced import Traced
-from jaxmc.core.tree import PyTree, over_chains, pytree, static
+from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Needs
 
 _GROUPS, _LEAST_REPLICATES = 64, 16
@@ -68,7 +68,7 @@ class Job:
         return self.model.space.layout if self.record is None else Layout.of(self.record.output)
 
     def output(self, value: PyTree) -> PyTree:
-        return value if self.record is None else over_chains(self.record)(value)
+        return value if self.record is None else self.record.over_chains(value)
 
     @property
     def position_watch(self) -> Watch:

@@ -18,7 +18,7 @@ class Pacer:
         self._progress, self._mesh = progress, mesh
         self._stage, self._bar = "", None
         self._began = self._saved = time.perf_counter()
-        self._save_cost, self.budget = 0.0, 16
+        self._save_cost, self.budget = 0.0, 8
 
     def chunk(self, stage: str, work: Callable[[], Any]) -> Any:
         """Time `work`, which takes up to `budget` steps, and set the next budget by it."""

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxmc.core.tree import pytree
+from jaxmc.core.tree import namespace, pytree
 
 _MODES = (
     "If the target has separated modes, use jaxmc.parallel_tempering(kernel) or jaxmc.smc. If it mixes slowly, "
@@ -59,14 +58,15 @@ class Finding:
 
     @staticmethod
     def of(found: Any, value: Any = 0, row: Any = 0) -> "Finding":
-        return Finding(jnp.asarray(found, bool), jnp.asarray(value, jnp.float32), jnp.asarray(row, jnp.int32))
+        xp = namespace(found, value, row)
+        return Finding(xp.asarray(found, bool), xp.asarray(value, "float32"), xp.asarray(row, "int32"))
 
 
 Findings = dict[str, Finding]
 
 
 def any_found(findings: Findings, names: Any = PROBLEMS) -> jax.Array:
-    return jnp.array([finding.found for name, finding in findings.items() if name in names], bool).any()
+    return namespace(findings).array([finding.found for name, finding in findings.items() if name in names], bool).any()
 
 
 def sentences(findings: Findings, table: dict[str, str], label: Callable[[str, int], str]) -> dict[str, str]:

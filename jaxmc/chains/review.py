@@ -4,33 +4,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.chains import agreement
 from jaxmc.chains.job import Job
 from jaxmc.chains.report import Finding, Findings
 from jaxmc.chains.watch import Monitor
 from jaxmc.core.groups import Groups
-from jaxmc.core.tree import PyTree, all_per_chain
+from jaxmc.core.tree import PyTree, all_per_chain, namespace
 from jaxmc.kernels.info import Info
-
-UNSETTLED = ("groups", "chains", "drift", "round_trips")  # what more burn-in may cure
-HOPELESS = ("broken", "not_finite", "edge")  # and what it will not
 
 
 def of_mixing(job: Job, monitor: Monitor) -> Findings:
+    xp = namespace(monitor)
+
     def worst(excess: jax.Array, value: jax.Array) -> Finding:
-        place = jnp.argmax(excess)
+        place = xp.argmax(excess)
         return Finding.of(excess.max() > 1, value.ravel()[place], place % excess.shape[1])
 
     plan, seen = job.plan, monitor.counts.sum()
-    finite = jnp.isfinite(monitor.chain_means).all((0, 2))
-    findings = {"not_finite": Finding.of(~finite.all(), row=jnp.argmin(finite))}
+    finite = xp.isfinite(monitor.chain_means).all((0, 2))
+    findings = {"not_finite": Finding.of(~finite.all(), row=xp.argmin(finite))}
     findings["drift"] = worst(*agreement.drift(monitor, Groups(plan.lanes, plan.starts or min(plan.lanes, 64))))
     if plan.starts:
         findings["groups"] = worst(*agreement.between_groups(monitor, Groups(plan.lanes, plan.starts)))
     else:
         excess, rhat = agreement.between_halves(monitor)
-        findings["chains"] = worst(jnp.where(seen < agreement.LEAST_SPLIT, 0, excess), rhat)
+        findings["chains"] = worst(xp.where(seen < agreement.LEAST_SPLIT, 0, excess), rhat)
         findings["too_short"] = Finding.of(seen < agreement.LEAST_SPLIT)
     if plan.continuous:
         far = agreement.stragglers(monitor) * job.watch.floating
@@ -42,9 +42,9 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
     """From the totals over `steps` transitions, of a `history` of that many in all."""
     events: dict[str, Any] = {}
     for name, count in counts.all_events():
-        events[name] = events.get(name, 0) + count.sum(dtype=jnp.float32)
-    chains = counts.accepted.shape[-1]
-    total = jnp.float32(steps) * chains
+        events[name] = events.get(name, 0) + count.sum(dtype=np.float32)
+    xp, chains = namespace(counts), counts.accepted.shape[-1]
+    total = steps.astype(np.float32) * chains
     findings = {
         name: Finding.of(events[name] > 0, events[name]) for name in ("nan", "wall", "divergent") if name in events
     }
@@ -54,9 +54,9 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
     if "divergent" in events:
         # Divergences at the full step are harmless where quarter steps, which get further, have none.
         rate, finest = events["divergent"] / total, events.get("finest", 0)
-        fine_rate = events.get("divergent_at_finest", 0) / jnp.maximum(finest, 1000)
+        fine_rate = events.get("divergent_at_finest", 0) / xp.maximum(finest, 1000)
         findings["divergences"] = Finding.of(
-            jnp.where(finest > 0, (fine_rate > 1e-3) | (rate > 0.05), rate > 1e-3), rate
+            xp.where(finest > 0, (fine_rate > 1e-3) | (rate > 0.05), rate > 1e-3), rate
         )
     if "cramped" in events:
         findings["step_size"] = Finding.of(events["cramped"] > 0.5 * total)
@@ -65,10 +65,10 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
         findings["round_trips"] = Finding.of(trips < 1, trips)
 
     # A chain is stuck if it accepted nothing where the others' rate promised plenty, or if nothing ever moved.
-    stuck = (counts.accepted.sum() == 0) & (total >= 200) & jnp.ones(chains, bool)
+    stuck = (counts.accepted.sum() == 0) & (total >= 200) & xp.ones(chains, bool)
     for _, part in counts.ends():
         stuck |= (part.accepted == 0) & (part.accepted.mean() >= 20)
-        stuck |= floating & (part.accepted.sum() == 0) & (total - jnp.sum(part.events.get("skipped", 0)) >= 200)
+        stuck |= floating & (part.accepted.sum() == 0) & (total - xp.sum(part.events.get("skipped", 0)) >= 200)
     findings["stuck"] = Finding.of(stuck.sum() > chains / 2048, stuck.sum())
     return findings
 

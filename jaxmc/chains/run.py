@@ -6,15 +6,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.averages import Draws
 from jaxmc.chains.job import Job
-from jaxmc.chains.report import NOTES, PROBLEMS, Findings, sentences
-from jaxmc.chains.stores import Moments, Running, Stored
-from jaxmc.chains.stretch import Verdict
+from jaxmc.chains.report import NOTES, PROBLEMS, Finding, Findings, any_found, sentences
+from jaxmc.chains.stores import Moments, Running
 from jaxmc.chains.summary import Summary, summarize
+from jaxmc.chains.verdict import Verdict
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.errors import is_traced
@@ -72,7 +71,7 @@ class Run:
     job: Job
     causes: Any  # zero, but it responds to everything that the chains depend on
     state: Any
-    store: Stored | Running
+    store: Any  # the packs, or `Running` moments
     findings: Findings
     history: History
     num_draws: int = static()
@@ -84,37 +83,20 @@ class Run:
         kernel: Kernel,
         state: Any,
         store: Any,
-        ends: Any,
+        last: PyTree,
         verdict: Verdict,
         history: History,
         num_draws: int,
     ) -> "Run":
-        findings, converged = verdict.findings | history.findings, verdict.healthy
-        last, rates = ends
+        broken = verdict.findings["broken"].found | history.findings["broken"].found
+        findings, rates = verdict.findings | history.findings | {"broken": Finding.of(broken)}, verdict.chain_rates
         if job.plan.lanes > job.plan.num_chains:
-            last, rates = jax.tree.map(lambda x: x[: job.plan.num_chains], ends)
+            last, rates = jax.tree.map(lambda x: x[: job.plan.num_chains], (last, rates))
             store = store if job.streaming else jax.tree.map(lambda x: x[: job.plan.num_chains], store)
-        earlier = [finding.found for name, finding in history.findings.items() if name in PROBLEMS]
-        if is_traced((converged, earlier)):
-            broken = verdict.findings["broken"].found | history.findings["broken"].found
-            findings["broken"] = dataclasses.replace(findings["broken"], found=broken)
-            converged, (store, last) = converged & ~jnp.array(earlier).any(), poison(broken, (store, last))
-        elif any(earlier):
-            converged = jnp.zeros_like(converged)
-        return Run(
-            converged,
-            verdict.acceptance_rate,
-            rates,
-            kernel,
-            last,
-            job,
-            causes,
-            state,
-            store,
-            findings,
-            history,
-            num_draws,
-        )
+        if is_traced(broken):
+            store, last = poison(broken, (store, last))
+        public = jax.device_put((~any_found(findings), verdict.acceptance_rate, rates))
+        return Run(*public, kernel, last, job, causes, state, store, findings, history, num_draws)
 
     @property
     def num_warmup(self) -> Any:
@@ -191,11 +173,11 @@ class Run:
     @property
     def packs(self) -> tuple[jax.Array, ...]:
         """The draws as they are stored: a `(chain, draw, entry)` array for each dtype."""
-        if not isinstance(self.store, Stored):
+        if self.job.streaming:
             raise ValueError(
                 "This run kept only moments, and has no draws: read run.moments, or put f into jaxmc.moments(f)."
             )
-        return self.store.packs
+        return self.store
 
     @functools.cached_property
     def _unpacked(self) -> PyTree:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxmc.chains import pilots
 from jaxmc.chains.burn_in import BurnIn
 from jaxmc.chains.checkpoint import Checkpoint
-from jaxmc.chains.devices import as_mesh
+from jaxmc.chains.devices import as_mesh, to_host
 from jaxmc.chains.driver import Chunked, Traceable
 from jaxmc.chains.identity import identify
 from jaxmc.chains.job import Job, Plan, lanes_for
@@ -22,7 +22,8 @@ from jaxmc.chains.report import Finding
 from jaxmc.chains.run import History, Run
 from jaxmc.chains.starts import Starts, complaint, continuous_leaves
 from jaxmc.chains.stores import Streaming, check_room, trace_record
-from jaxmc.chains.stretch import Chains, Clock, judge, prepare
+from jaxmc.chains.stretch import Chains, Clock, prepare
+from jaxmc.chains.verdict import judge
 from jaxmc.core.compiled import staging
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, is_traced, warn, whole_number
@@ -116,7 +117,8 @@ def sample(
         if num_warmup != 0:
             population = driver.tune(population)
         kernel, state, calibration, findings = pilots.release(job, population)
-        chains, store = prepare(job, kernel, state, calibration, num_draws, False)
+        findings = findings if is_traced(findings) else to_host(findings)
+        chains, store = prepare(job, kernel, state, calibration, driver.slots(num_draws), False)
         spent = np.int32(0)
         if population.schedule is not None:
             tuned = population.schedule.step if is_traced(population) else np.int32(population.schedule.step)
@@ -149,7 +151,7 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     causes = influence((live, kernel, run.causes if args is None else None))
     job, kernel, state, history = stopped((live, kernel, run.state, run.history))
     with _driver(job, history.words, progress, (kernel, state, history)) as driver:
-        chains, store = prepare(job, kernel, state, history.calibration, num_draws, args is not None)
+        chains, store = prepare(job, kernel, state, history.calibration, driver.slots(num_draws), args is not None)
         return _draw(driver, live, causes, kernel, chains, store, history, num_draws)
 
 
@@ -172,7 +174,7 @@ def _driver(job: Job, words: jax.Array, progress: bool | None, inputs: Any) -> I
 def _check_start(job: Job, kernel: Kernel, value: PyTree, usable: jax.Array, blind: jax.Array) -> Any:
     if is_traced(usable):
         return ~usable.all() | blind
-    if not np.all(usable):
+    if not np.asarray(usable).all():
         raise ValueError(complaint(kernel, job.model.target(), value, usable))
     if blind:
         raise ValueError(
@@ -205,7 +207,7 @@ def _draw(
         history.steps if is_traced(history.steps) else int(history.steps), num_draws, history.thin, job.plan.lanes
     )
     chains, store = driver.draw(kernel, chains, store, clock)
-    verdict, ends = judge(job, kernel, chains, clock, history.num_warmup)
+    verdict, last = judge(job, kernel, chains, clock, history.num_warmup)
     if happened(verdict.findings["broken"].found):
         names = [name for name, part in chains.counts.ends() if happened(part.invalid().any())]
         raise ValueError(
@@ -213,9 +215,9 @@ def _draw(
             "invalid or NaN, every value had log-density -inf, or the draw did not fit the leaf's dtype or constraint."
         )
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
-    wrong = _audit(job, kernel, chains_last(ends[0]), history.words) if job.plan.needs.audit else np.False_
+    wrong = _audit(job, kernel, chains_last(last), history.words) if job.plan.needs.audit else np.False_
     run = Run.of(
-        live, causes, kernel, chains.state, store, ends, verdict, history.after(clock.length, wrong), num_draws
+        live, causes, kernel, chains.state, store, last, verdict, history.after(clock.length, wrong), num_draws
     )
     if not is_traced(run.converged) and not run.converged:
         warn("The chains did not converge. " + " ".join(run.problems.values()))

@@ -12,6 +12,7 @@ import numpy as np
 from jaxmc.averages import as_float_tree
 from jaxmc.chains.devices import shard
 from jaxmc.chains.job import Job
+from jaxmc.core.compiled import compiled
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.sums import Sum
 from jaxmc.core.traced import Traced, trace
@@ -49,17 +50,26 @@ def trace_record(record: Any, position: PyTree) -> Traced | None:
 
 @pytree
 class Stored:
-    """A `(chain, draw, entry)` array for each dtype."""
+    """A ring of the latest draws: a `(draw, entry, chain)` array for each dtype, in which a draw is one contiguous write."""
 
     packs: tuple[jax.Array, ...]
 
     def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "Stored":
         """Write a draw. One whose thinning is not yet `whole` will be written again."""
-        pairs = zip(self.packs, job.layout.pack(output), strict=True)
-        return Stored(tuple(jax.lax.dynamic_update_index_in_dim(pack, new.T, index, 1) for pack, new in pairs))
+        slot, pairs = (
+            jax.lax.rem(index, np.int32(len(self.packs[0]))),
+            zip(self.packs, job.layout.pack(output), strict=True),
+        )
+        return Stored(tuple(jax.lax.dynamic_update_index_in_dim(pack, new, slot, 0) for pack, new in pairs))
 
     def sharded(self, job: Job) -> "Stored":
-        return shard(self, job.plan.mesh, 0)
+        return shard(self, job.plan.mesh)
+
+
+@compiled(static=(1,))
+def by_chain(store: Stored, mesh: Any) -> tuple[jax.Array, ...]:
+    """The packs as `(chain, draw, entry)`."""
+    return shard(tuple(pack.transpose(2, 0, 1) for pack in store.packs), mesh, 0)
 
 
 @pytree
@@ -115,14 +125,14 @@ class Running:
         return Moments(mean, estimate(squares / counts[:, None, None] + (means - centre[:, None]) ** 2)[1])
 
 
-def empty_store(job: Job, num_draws: int) -> Stored | Running:
+def empty_store(job: Job, slots: int) -> Stored | Running:
     lanes, layout = job.plan.lanes, job.layout
     if job.streaming:
         like = jax.ShapeDtypeStruct((job.plan.batches, layout.size, lanes), layout.float_type)
         return Running(jnp.zeros(job.plan.batches, jnp.int32), Sum.zeros_like(like), Sum.zeros_like(like)).sharded(job)
-    return Stored(
-        tuple(jnp.zeros((lanes, num_draws, size), dtype) for dtype, size in layout.pack_sizes.items())
-    ).sharded(job)
+    return Stored(tuple(jnp.zeros((slots, size, lanes), dtype) for dtype, size in layout.pack_sizes.items())).sharded(
+        job
+    )
 
 
 def check_room(job: Job, num_draws: int) -> None:

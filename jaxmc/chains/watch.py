@@ -1,8 +1,8 @@
 """The few numbers of each chain by which convergence is judged, and their running means."""
 
 import dataclasses
+import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +72,7 @@ class Monitor:
     centre: jax.Array
     scale: jax.Array
     counts: jax.Array  # observations in each half of the run
-    means: jax.Array  # (half, score, row, chain)
+    means: tuple[jax.Array, jax.Array]  # for each half: (score, row, chain)
     squares: jax.Array  # (score, row, chain): about each half's mean
 
     @staticmethod
@@ -85,18 +85,20 @@ class Monitor:
 
     @staticmethod
     def empty(centre: jax.Array, scale: jax.Array, num_chains: int) -> "Monitor":
-        zeros = jnp.zeros((2, 2, len(centre), num_chains), centre.dtype)
-        return Monitor(centre, scale, jnp.zeros(2, centre.dtype), zeros, zeros[0])
+        zeros = jnp.zeros((2, len(centre), num_chains), centre.dtype)
+        return Monitor(centre, scale, jnp.zeros(2, centre.dtype), (zeros, zeros), zeros)
 
-    def observe(self, rows: jax.Array, half: Any) -> "Monitor":
+    def observe(self, rows: jax.Array, late: jax.Array) -> "Monitor":
         z = (rows - self.centre[:, None]) / self.scale[:, None]
         size = jnp.log1p(jnp.abs(z))
-        deviation = jnp.stack([jnp.copysign(size, z), size]) - self.means[half]
-        count = self.counts[half] + 1
-        means = jax.lax.dynamic_update_index_in_dim(self.means, self.means[half] + deviation / count, half, 0)
-        squares = self.squares + deviation**2 * (1 - 1 / count)
-        return Monitor(self.centre, self.scale, self.counts + (jnp.arange(2) == half), means, squares)
+        scores = jnp.where(jnp.arange(2)[:, None, None] == 0, jnp.copysign(size, z), size)
+        now = jnp.arange(2) == late
+        counts, (first, second) = self.counts + now, self.means
+        shares = now / jnp.maximum(counts, 1)
+        squares = self.squares + (scores - jnp.where(late, second, first)) ** 2 * (1 - shares.sum())
+        means = first + shares[0] * (scores - first), second + shares[1] * (scores - second)
+        return Monitor(self.centre, self.scale, counts, means, squares)
 
-    @property
+    @functools.cached_property
     def chain_means(self) -> jax.Array:
         return self.means[0] + self.counts[1] / self.counts.sum() * (self.means[1] - self.means[0])

@@ -6,18 +6,25 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.core.errors import is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_HOT = {"xla_cpu_prefer_vector_width": 512}
-_BRIEF = {"xla_backend_optimization_level": 1}
+_HOT: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 13):  # a library call for each small sum costs more than it saves
+    _HOT["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+_BRIEF: dict[str, Any] = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ < (0, 11):  # the older emitters, gone since, compile twice as fast
+    _BRIEF["xla_cpu_use_fusion_emitters"] = False
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 
 
 def staging() -> bool:
     """Whether the caller is inside `jit`, `scan` or the like, where even constants give traced results."""
-    return is_traced(jax.device_put(np.int32(0)))
+    return get_opaque_trace_state() != _UNTRACED and is_traced(jax.device_put(np.int32(0)))
 
 
 def platform(tree: Any = None) -> str:

@@ -24,7 +24,7 @@ def is_traced(tree: Any) -> bool:
 
 def happened(flag: Any) -> bool:
     """Whether `flag` is known to be true. Under `jit` or `vmap` nothing is known."""
-    return not is_traced(flag) and bool(np.any(flag))
+    return not is_traced(flag) and bool(np.asarray(flag).any())
 
 
 def warn(message: str) -> None:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.tree import namespace
+
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
@@ -29,7 +31,7 @@ class Groups:
         """Reduce the last axis from chains to groups."""
         if self.run is not None:
             return jnp.zeros((*values.shape[:-1], self.count), values.dtype).at[..., self.members].add(values)
-        padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -self.num_chains % self.count)])
+        padded = namespace(values).pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -self.num_chains % self.count)])
         return padded.reshape(*values.shape[:-1], -1, self.count).sum(-2)
 
     def mean(self, values: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxmc.core.compiled import platform
 from jaxmc.core.space import Part, Space
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, trace
-from jaxmc.core.tree import PyTree, float_type, over_chains, pytree, static
+from jaxmc.core.tree import PyTree, float_type, pytree, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Model:
         return Model(density, space, Tiling.of(density.width, space.layout.size, platform(density), shards))
 
     def target(self) -> Target:
-        return Target(self.space, None if self.density is None else over_chains(self.density), self.tiling)
+        return Target(self.space, None if self.density is None else self.density.over_chains, self.tiling)
 
 
 def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name: str = "logdensity") -> Traced:

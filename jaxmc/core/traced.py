@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxmc.core.batching import evaluate_for_chains, with_chains
 from jaxmc.core.fingerprint import describe, fingerprint, has_own_rules
-from jaxmc.core.tree import PyTree, is_float, pytree, static
+from jaxmc.core.tree import PyTree, count_chains, is_float, pytree, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,13 @@ class Traced:
     def __call__(self, *inputs: PyTree) -> Any:
         results = core.jaxpr_as_fun(self.program.jaxpr)(*self.constants, *self.args, *jax.tree.leaves(inputs))
         return jax.tree.unflatten(jax.tree.structure(self.output), results)
+
+    def over_chains(self, *inputs: PyTree) -> Any:
+        """The results for all chains, which lie on the last axis of every input."""
+        chains, (outputs, structure) = count_chains(inputs), jax.tree.flatten(self.output)
+        values = [(x, False) for x in (*self.constants, *self.args)] + [(x, True) for x in jax.tree.leaves(inputs)]
+        results = evaluate_for_chains(self.program.jaxpr, values, chains)
+        return structure.unflatten(with_chains(x, like.shape, chains) for x, like in zip(results, outputs, strict=True))
 
     @property
     def output(self) -> PyTree:

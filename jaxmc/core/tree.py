@@ -6,6 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 PyTree = Any
 T = TypeVar("T")
@@ -94,3 +95,8 @@ def poison(broken: jax.Array, tree: T) -> T:
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """A matrix product at full precision: a GPU's default keeps ten bits."""
     return jnp.matmul(a, b, precision="highest")
+
+
+def namespace(*trees: PyTree) -> Any:
+    """NumPy if the trees hold no JAX array. Outside `jit`, JAX would compile each small operation on its own."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.errors import is_traced, whole_number
-from jaxmc.core.tree import PyTree, float_type
-from jaxmc.diagnostics.ranks import Array, namespace, normal_scores
+from jaxmc.core.tree import PyTree, float_type, namespace
+from jaxmc.diagnostics.ranks import Array, normal_scores
 
 
 def rhat(draws: PyTree) -> PyTree:

@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.tree import namespace
+
 Array = Any
-
-
-def namespace(x: Array) -> Any:
-    return np if isinstance(x, np.ndarray) else jnp
 
 
 def normal_scores(x: Array) -> Array:

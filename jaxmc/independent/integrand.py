@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.averages import as_float_tree
 from jaxmc.core.errors import happened, is_traced
 from jaxmc.core.traced import Traced, as_args, trace
-from jaxmc.core.tree import PyTree, over_chains, pytree, static
+from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.distributions.base import as_floats
 
 
@@ -44,7 +44,7 @@ class Integrand:
 
     def at(self, x: jax.Array, weight: jax.Array) -> PyTree:
         """`weight` times the integrand, at points on the last axis."""
-        values = over_chains(self.f)(x.reshape(*self.lower.shape, -1))
+        values = self.f.over_chains(x.reshape(*self.lower.shape, -1))
         return jax.tree.map(lambda y: jnp.where(weight == 0, 0, y * weight).astype(y.dtype), values)
 
     def on_cube(self, u: jax.Array, weight: Any = 1) -> PyTree:

@@ -70,4 +70,4 @@ class Info:
         """The acceptance rate, from totals over `steps`: by block, if there are blocks."""
         if self.names is not None:
             return collections.OrderedDict(zip(self.names, (part.rate(steps) for part in self.parts), strict=True))
-        return jnp.mean(self.accepted) / jnp.mean(steps - self.events.get("skipped", 0))
+        return self.accepted.mean(dtype="float32") / (steps - self.events.get("skipped", 0)).mean(dtype="float32")
