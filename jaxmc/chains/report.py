@@ -27,6 +27,8 @@ PROBLEMS = {
     ),
     "infinite": "The log-density was +inf at {value:.2%} of proposals. It overflows, or is improper: compute it in log space.",
     "divergences": "{value:.2%} of trajectories diverged, so regions of high curvature are being missed. " + _FUNNEL,
+    "curvature": "{value:.2%} of trajectories diverged even at quarter steps, so a narrow region is being missed. "
+    + _FUNNEL,
     "step_size": "The step size collapsed, so trajectories end before they get anywhere. " + _FUNNEL,
     "stuck": "{value:.0f} chains are stuck: they accepted no move. Check their starts, and let a warm-up tune the kernel, or widen the proposal's tails.",
     "groups": "Groups of chains disagree on {where}: nested R-hat is {value:.3f}. " + _MODES,

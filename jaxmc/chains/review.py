@@ -52,11 +52,11 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
     if "infinite" in events:
         findings["infinite"] = Finding.of(events["infinite"] > 1e-4 * total, events["infinite"] / total)
     if "divergent" in events:
-        # Divergences at the full step are harmless where quarter steps, which get further, have none.
-        rate, finest = events["divergent"] / total, events.get("finest", 0)
-        fine_rate = events.get("divergent_at_finest", 0) / xp.maximum(finest, 1000)
-        findings["divergences"] = Finding.of(
-            xp.where(finest > 0, (fine_rate > 1e-3) | (rate > 0.05), rate > 1e-3), rate
+        rate = events["divergent"] / total
+        findings["divergences"] = Finding.of(rate > xp.where(events.get("finest", 0) > 0, 0.1, 1e-3), rate)
+    if "finest" in events:
+        findings["curvature"] = _too_curved(
+            sum(n for name, n in counts.all_events() if name == "rough_at_finest"), events["finest"]
         )
     if "cramped" in events:
         findings["step_size"] = Finding.of(events["cramped"] > 0.5 * total)
@@ -71,6 +71,18 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
         stuck |= floating & (part.accepted.sum() == 0) & (total - xp.sum(part.events.get("skipped", 0)) >= 200)
     findings["stuck"] = Finding.of(stuck.sum() > chains / 2048, stuck.sum())
     return findings
+
+
+def _too_curved(failures: Any, tries: Any) -> Finding:
+    """From each chain's large energy errors in the `tries` at quarter steps.
+
+    Divergences at the full step are harmless where quarter steps get through. So are errors that any chain may make
+    in passing. Errors that cluster in the same chains come from a region which is hard to leave, and so to enter.
+    """
+    xp, failures = namespace(failures), failures.astype(np.float32)
+    rate = failures.sum() / xp.maximum(tries, 2000)
+    clustered = (failures.var() > 1.3 * failures.mean()) | (len(failures) < 256)
+    return Finding.of((rate > 0.03) | ((rate > 1e-3) & clustered), rate)
 
 
 def of_floats(job: Job, value: PyTree, height: jax.Array) -> Findings:

@@ -115,7 +115,7 @@ class Adaptive(Kernel):
     def update(self, info: Info, phase: Phase) -> Self:
         assert self.tuner is not None
         point, chains = info.evidence, len(self.step_size)
-        lag = 1 + 7 * phase.step % (chains - 1)
+        lag = 2 + 7 * phase.step % (chains // 2 - 1) * 2  # even, so that odd and even chains stay independent
         differences = [self.metric.whiten(contrasts(point.coordinates, lag))]
         if self.uses_gradient:
             force = self.metric.force(point.gradient)

@@ -75,8 +75,12 @@ class HMC(Hamiltonian):
         return jnp.where(u < self.caution / 2, 4, jnp.where(u < self.caution, 2, 1)).astype(jnp.int32)
 
     def judged(self, info: Info, fineness: jax.Array, cramped: jax.Array) -> Info:
-        finest = fineness == 4
-        return info.with_events(finest=finest, divergent_at_finest=finest & info.events["divergent"], cramped=cramped)
+        """Of the large energy errors, only those at the finest step are worth counting."""
+        events, finest = dict(info.events), fineness == 4
+        rough = events["rough"] if self.tuner else events.pop("rough")
+        return dataclasses.replace(info, events=events).with_events(
+            finest=finest, rough_at_finest=finest & rough, cramped=cramped
+        )
 
     def bind(self, setting: Setting) -> Self:
         dtype, length = setting.space.dtype, 1.6 if self.trajectory_length is None else self.trajectory_length
@@ -100,8 +104,11 @@ class HMC(Hamiltonian):
 
     def freeze(self) -> Self:
         assert self.reach is not None
-        given = "step_size" in self.fixed or self.num_steps is not None
-        return dataclasses.replace(super().freeze(), reach=None, caution=self.caution if given else self.reach.caution)
+        frozen = super().freeze()._with(reach=None)
+        if "step_size" in self.fixed or self.num_steps is not None:
+            return frozen
+        length = self.trajectory_length if "trajectory_length" in self.fixed else self.reach.length * self.reach.detour
+        return frozen._with(caution=self.reach.caution, trajectory_length=length)
 
     def cost(self) -> Any:
         count = self.num_steps or jnp.clip(self.trajectory_length / self.step_size, 1, MAX_STEPS)

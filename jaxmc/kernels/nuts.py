@@ -63,24 +63,16 @@ class NUTS(HMC):
             flip, pick = noise["double"].at(depth).uniform((2,))
             tip, tail = where(flip < 0.5, (tail, tree.tip), (tree.tip, tail))
             sign = jnp.where(flip < 0.5, -sign, sign)
-            new = self._grow(
-                noise["grow"].at(depth),
-                target,
-                start,
-                dataclasses.replace(tree, tip=tip),
-                depth,
-                sign * self.step_size / fineness,
+            step = sign * self.step_size / fineness
+            new, first = self._grow(
+                noise["grow"].at(depth), target, start, dataclasses.replace(tree, tip=tip), depth, step
             )
             choice = where(new.alive & (jnp.log(pick) < new.log_weight - tree.log_weight), new.choice, tree.choice)
-            momentum = tree.momentum + new.momentum
-            alive = new.alive & ~_turned(tail.momentum, new.tip.momentum, momentum)
-            log_weight = jnp.logaddexp(tree.log_weight, new.log_weight)
-            return (
-                depth + 1,
-                Branch(new.tip, choice, log_weight, momentum, alive, new.events, new.acceptance),
-                tail,
-                sign,
+            alive = new.alive & ~_turned(
+                (tail.momentum, tip.momentum, tree.momentum), (first, new.tip.momentum, new.momentum)
             )
+            weight, momentum = jnp.logaddexp(tree.log_weight, new.log_weight), tree.momentum + new.momentum
+            return depth + 1, Branch(new.tip, choice, weight, momentum, alive, new.events, new.acceptance), tail, sign
 
         carry = jnp.int32(0), root, start, jnp.ones_like(state.coordinates[0])
         tree = jax.lax.while_loop(lambda c: (c[0] < self.max_depth) & c[1].alive.any(), double, carry)[1]
@@ -90,8 +82,8 @@ class NUTS(HMC):
 
     def _grow(
         self, noise: Noise, target: Target, start: Particle, tree: Branch, depth: jax.Array, step: jax.Array
-    ) -> Branch:
-        """2^depth more points. The branch dies if it diverges, or if any of its balanced subtrees turns back."""
+    ) -> tuple[Branch, jax.Array]:
+        """2^depth more points, and the first's momentum. They die if one diverges, or a balanced subtree turns back."""
 
         def extend(carry: Any) -> Any:
             leaf, branch, marks = carry
@@ -102,13 +94,14 @@ class NUTS(HMC):
             total = jnp.logaddexp(branch.log_weight, weight)
             choice = where(jnp.log(noise.at(leaf).uniform()) < weight - total, tip.point, branch.choice)
             momentum = branch.momentum + tip.momentum
-            # An even leaf opens subtrees, and an odd one closes as many as it has trailing ones.
+            # An even leaf opens subtrees, and an odd one closes as many as it has trailing ones. For each open one,
+            # `marks` holds its first momentum, the one before that, and the sum before it.
             slot = jax.lax.population_count(leaf >> 1)
-            marks = marks.at[jnp.where(leaf % 2, self.max_depth, slot)].set(jnp.stack([tip.momentum, branch.momentum]))
+            marks = marks.at[slot + leaf % 2].set(jnp.stack([tip.momentum, branch.tip.momentum, branch.momentum]))
 
             def check(back: jax.Array, alive: jax.Array) -> jax.Array:
-                first, before = marks[slot - back]
-                return alive & ~_turned(first, tip.momentum, momentum - before)
+                (first, _, before), (right, left, between) = marks[slot - back], marks[slot - back + 1]
+                return alive & ~_turned((first, left, between - before), (right, tip.momentum, momentum - between))
 
             alive = jax.lax.fori_loop(0, jax.lax.population_count(leaf & ~(leaf + 1)), check, branch.alive & sound)
             events = jax.tree.map(lambda old, new: old | (new & branch.alive), branch.events, events)
@@ -120,20 +113,28 @@ class NUTS(HMC):
         empty = dataclasses.replace(
             tree, log_weight=jnp.full_like(tree.log_weight, -jnp.inf), momentum=jnp.zeros_like(tree.momentum)
         )
-        marks = jnp.zeros((self.max_depth + 1, 2, *tree.momentum.shape), tree.momentum.dtype)
-        return jax.lax.while_loop(
-            lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, (jnp.int32(0), empty, marks)
-        )[1]
+        marks = jnp.zeros((self.max_depth + 1, 3, *tree.momentum.shape), tree.momentum.dtype)
+        carry = jnp.int32(0), empty, marks
+        _, branch, marks = jax.lax.while_loop(lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, carry)
+        return branch, marks[0, 0]
 
     def cost(self) -> Any:
         return 4 * super().cost()
 
 
 def _events(particle: Particle, start: Particle) -> dict[str, jax.Array]:
-    failures = particle.failures(start)
-    return irregular(particle.point.logdensity) | {name: failures[name] for name in ("wall", "divergent")}
+    return irregular(particle.point.logdensity) | particle.failures(start)
 
 
-def _turned(first: jax.Array, last: jax.Array, total: jax.Array) -> jax.Array:
-    between = total - (first + last) / 2
-    return (jnp.sum(first * between, 0) <= 0) | (jnp.sum(last * between, 0) <= 0)
+def _turned(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> jax.Array:
+    """Whether two stretches, each as its first, last and total momentum, turn back when joined.
+
+    Each is also tried with just one point of the other, or a trajectory that has come full circle would go on.
+    """
+
+    def turned(first: jax.Array, last: jax.Array, total: jax.Array) -> jax.Array:
+        between = total - (first + last) / 2
+        return (jnp.sum(first * between, 0) <= 0) | (jnp.sum(last * between, 0) <= 0)
+
+    whole = turned(left[0], right[1], left[2] + right[2])
+    return whole | turned(left[0], right[0], left[2] + right[0]) | turned(left[1], right[1], left[1] + right[2])

@@ -59,12 +59,12 @@ class Schedule:
             quartiles = jnp.stack([seen[:, k * seen.shape[1] // 4] for k in (1, 2, 3)])
             old, new = (jnp.maximum(q[2] - q[0], grain) for q in (self.quartiles, quartiles))
             shift = jnp.abs(quartiles[1] - self.quartiles[1])
+            spread_out = jnp.all(new[:-1] <= 2.7 * old[:-1])  # until then, no pilot's room can be told
             steady = jnp.all((new <= 2.7 * old) & (old <= 2.7 * new) & (shift <= 0.75 * new))
             parents, discards = themselves, self.discards
             if log_volume is not None:
-                parents, climbing, discards = cull(
-                    noise, rows[-1], rows[-1] - self.heights, log_volume, dimension, discards
-                )
+                gain = jnp.where(spread_out, rows[-1] - self.heights, jnp.inf)
+                parents, climbing, discards = cull(noise, rows[-1], gain, log_volume, dimension, discards)
                 steady &= ~climbing
             window = self.window + self.window // 5
             search_end = jnp.where(steady, now.step, self.search_end)

@@ -36,6 +36,11 @@ class Reach:
         """The share of trajectories that take half or quarter steps, so as to enter regions of high curvature."""
         return 2 / 3 * jnp.minimum(100 * self.rough, 1)
 
+    @property
+    def detour(self) -> jax.Array:
+        """A target that is both rough and wider than its curvature suggests is bent, so the way across it is longer."""
+        return 1 + self.caution * jnp.clip(self.variance - 1, 0, 1.5)
+
     def update(
         self,
         differences: list[jax.Array],
@@ -45,11 +50,12 @@ class Reach:
         searching: jax.Array,
         brief: bool,
     ) -> "Reach":
-        """A `brief` trajectory goes by curvature, as the spread across chains overstates a conditional's or a mode's."""
+        """A `brief` trajectory goes by curvature: the spread across chains overstates a conditional's or a mode's."""
         x, g = differences
-        projection = matmul(self.direction, x)
-        variance = jnp.sum(projection**2) / count
-        direction = 3 * variance * self.direction + matmul(x, projection) / count
+        # Even chains find the direction and odd ones measure it, or in many dimensions noise would pass for variance.
+        projection, odd = matmul(self.direction, x), np.arange(x.shape[1]) % 2 == 1
+        variance = 2 * jnp.sum(projection**2, where=odd) / count
+        direction = 3 * variance * self.direction + 2 * matmul(x, jnp.where(odd, 0, projection)) / count
         if brief:
             variance = jnp.minimum(variance, 1.5 * len(g) * count / jnp.sum(g**2))
         new = Reach(

@@ -1,0 +1,1 @@
+"""Benchmarks beside the peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,97 @@
+"""What a user waits for besides sampling: imports, compilation, summaries and gradients."""
+
+import subprocess
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxmc
+from benchmarks import posteriors
+from benchmarks.default import ours
+from benchmarks.measure import header, installed, key, row, timed, worst_ess
+
+
+def cold(who, name, folder, draws):
+    """Print the seconds of a first call with its summary, imports of the peer included, and its effective size."""
+    posterior = posteriors.load(folder, name) if folder else posteriors.eight_schools()
+    start = time.perf_counter()
+    if who == "jaxmc":
+        run = ours(posterior)
+        run.summary()
+        seconds, found = time.perf_counter() - start, run.draws
+    else:
+        import numpyro
+
+        from benchmarks import peers
+
+        flat = peers.Flat(posterior)
+        start = time.perf_counter()
+        found = peers.numpyro_nuts(flat, 2, draws // 2)()
+        numpyro.diagnostics.summary({"x": found})
+        seconds, found = time.perf_counter() - start, flat.positions(found)
+    print(seconds, worst_ess(found))
+
+
+def fresh(code):
+    output = subprocess.run(
+        [sys.executable, "-W", "ignore", "-c", code], check=True, capture_output=True, text=True
+    ).stdout
+    return [float(word) for word in output.split()]
+
+
+def first_calls(folder):
+    for name in ("eight_schools", "kidiq") if folder else ("eight_schools",):
+        call = "from benchmarks.overheads import cold; cold({!r}, " + f"{name!r}, {folder!r}" + ", {})"
+        a, wanted = min(fresh(call.format("jaxmc", 0)) for _ in range(2))
+        size = int(20_000 * wanted / fresh(call.format("numpyro", 20_000))[1])
+        b = min(fresh(call.format("numpyro", size))[0] for _ in range(2))
+        row(f"first call and summary, {name}", a, b, "NumPyro NUTS to the same ESS")
+
+
+def main(options):
+    header("Seconds", "jaxmc", "Against", "Which is")
+    code = "import jax, time; t = time.perf_counter(); import jaxmc; print(time.perf_counter() - t)"
+    row("import, after jax", min(fresh(code)[0] for _ in range(3)), "-", "-")
+    if installed("numpyro"):
+        first_calls(options.posteriordb)
+
+    schools = posteriors.eight_schools()
+    row("a repeated call of one step", timed(lambda: ours(schools, num_warmup=0, num_draws=1).draws, 9)[0], "-", "-")
+
+    def leaves(count):
+        init = {f"x{i}": jnp.zeros(100 // count) for i in range(count)}
+        return timed(lambda: jaxmc.sample(key(), lambda p: -sum(jnp.sum(x**2) for x in p.values()), init).draws, 1)[1]
+
+    row("compiling for 50 leaves", leaves(50), leaves(1), "one leaf of the same size")
+
+    def mean(shift):
+        def logdensity(p):
+            return schools.logdensity(p) + shift * p["mu"]
+
+        return (
+            jaxmc.sample(key(), logdensity, schools.init, constraints=schools.constraints)
+            .expectation(lambda p: p["tau"])
+            .value
+        )
+
+    both, value = jax.jit(jax.value_and_grad(mean)), jax.jit(mean)
+    row(
+        "value and gradient, eight schools",
+        timed(lambda: both(0.0), 9)[0],
+        timed(lambda: value(0.0), 9)[0],
+        "the value alone",
+    )
+
+    run = jaxmc.sample(key(), lambda x: -jnp.sum(x**2), jnp.zeros(100), num_chains=4096)
+    if installed("arviz"):
+        import arviz
+
+        data = run.to_arviz()
+        start = time.perf_counter()
+        arviz.summary(data)
+        b = time.perf_counter() - start
+        row("summary of 4,096 x 100 x 100", timed(run.summary, 1)[0], b, "ArviZ")
+    assert np.all(run.converged)

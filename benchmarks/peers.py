@@ -1,0 +1,108 @@
+"""BlackJAX's and NumPyro's samplers, each as a function of nothing that returns `(chain, draw, ...)` draws."""
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.measure import key
+from jaxmc.core.positions import as_position, make_space
+from jaxmc.core.tree import chains_first, repeat_chains, take_chains
+
+
+class Flat:
+    """A posterior over one unconstrained vector, with the starts that jaxmc would use."""
+
+    def __init__(self, posterior):
+        position = as_position(posterior.init, lambda numbered: set(jax.tree.leaves(numbered)))
+        self.posterior, self.space = posterior, make_space(position, posterior.constraints)
+        self.centre = self.space.unconstrain(repeat_chains(position, 1))[:, 0]
+
+    def logdensity(self, x):
+        position, log_jacobian = take_chains(self.space.constrain(x[:, None]), 0)
+        return self.posterior.logdensity(position) + log_jacobian
+
+    def starts(self, chains):
+        return self.centre + jax.random.uniform(key(1), (chains, len(self.centre)), minval=-2, maxval=2)
+
+    def positions(self, draws):
+        flat = chains_first(self.space.constrain(jnp.asarray(draws).reshape(-1, draws.shape[-1]).T)[0])
+        return jax.tree.map(lambda x: x.reshape(*draws.shape[:2], *x.shape[1:]), flat)
+
+
+def blackjax_nuts(flat, chains, draws, metric, warmup=500):
+    """Chains in turn on each device, which on a CPU is faster than `vmap`."""
+    import blackjax
+
+    def chain(inputs):
+        (first, rest), x = jax.random.split(inputs[0]), inputs[1]
+        if metric == "low-rank":
+            adaptation = blackjax.window_adaptation_low_rank(blackjax.nuts, flat.logdensity, max_rank=min(len(x), 10))
+        else:
+            adaptation = blackjax.window_adaptation(blackjax.nuts, flat.logdensity, metric == "diagonal")
+        (state, parameters), _ = adaptation.run(first, x, warmup)
+        kernel = blackjax.nuts(flat.logdensity, **parameters)
+
+        def step(state, key):
+            state = kernel.step(key, state)[0]
+            return state, state.position
+
+        return jax.lax.scan(step, state, jax.random.split(rest, draws))[1]
+
+    devices = min(jax.local_device_count(), chains)
+    run = jax.pmap(lambda keys, x: jax.lax.map(chain, (keys, x)))
+    inputs = (
+        jax.random.split(key(), (devices, chains // devices)),
+        flat.starts(chains).reshape(devices, chains // devices, -1),
+    )
+    return lambda: jax.device_get(run(*inputs)).reshape(chains, draws, -1)
+
+
+def blackjax_chees(flat, chains, draws, warmup=500):
+    import blackjax
+    import optax
+
+    @jax.jit
+    def run(key, x):
+        first, rest = jax.random.split(key)
+        adaptation = blackjax.chees_adaptation(flat.logdensity, chains)
+        (states, parameters), _ = adaptation.run(first, x, 0.1, optax.adam(0.025, b1=0, b2=0.95), warmup)
+        kernel = blackjax.dynamic_hmc(flat.logdensity, **parameters)
+
+        def step(states, key):
+            states = jax.vmap(kernel.step)(jax.random.split(key, chains), states)[0]
+            return states, states.position
+
+        return jax.lax.scan(step, states, jax.random.split(rest, draws))[1].swapaxes(0, 1)
+
+    return lambda: run(key(), flat.starts(chains))
+
+
+def numpyro_run(kernel, chains, warmup, draws, starts=None, method="devices"):
+    """The whole of `MCMC.run` under one compilation, so that a second call measures sampling alone."""
+    from numpyro.infer import MCMC
+
+    def run(key, x, count=1):
+        mcmc = MCMC(
+            kernel,
+            num_warmup=warmup,
+            num_samples=draws,
+            num_chains=count,
+            chain_method="vectorized",
+            progress_bar=False,
+        )
+        mcmc.run(key, init_params=x)
+        return mcmc.get_samples(group_by_chain=count > 1)
+
+    if method == "vectorized":
+        together = jax.jit(lambda key, x: run(key, x, chains))
+        return lambda: together(key(), starts)
+    shape = jax.local_device_count(), chains // jax.local_device_count()
+    spread = jax.pmap(lambda keys, x: jax.lax.map(lambda pair: run(*pair), (keys, x)))
+    inputs = jax.random.split(key(), shape), None if starts is None else starts.reshape(*shape, -1)
+    return lambda: jax.tree.map(lambda x: x.reshape(chains, *x.shape[2:]), jax.device_get(spread(*inputs)))
+
+
+def numpyro_nuts(flat, chains, draws, warmup=500, method="devices"):
+    from numpyro.infer import NUTS
+
+    kernel = NUTS(potential_fn=lambda x: -flat.logdensity(x), dense_mass=True)
+    return numpyro_run(kernel, chains, warmup, draws, flat.starts(chains), method)
