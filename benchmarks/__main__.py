@@ -26,9 +26,11 @@ def main():
             subprocess.run([sys.executable, "-m", "benchmarks", section, *folder], check=True)
         return
     warnings.simplefilter("ignore")
-    section = importlib.import_module(f"benchmarks.{options.sections[0]}")
     import jax
 
+    if options.sections[0] in ("gibbs", "default", "hard"):
+        jax.config.update("jax_num_cpu_devices", 2)  # so that the peers' chains get two cores
+    section = importlib.import_module(f"benchmarks.{options.sections[0]}")
     print(f"\n# {options.sections[0]}: JAX {jax.__version__}, {jax.devices()[0].device_kind}, {platform.machine()}")
     section.main(options)
 

@@ -7,8 +7,6 @@ import jaxmc
 from benchmarks import peers, posteriors
 from benchmarks.measure import header, installed, key, row, timed, worst_ess
 
-jax.config.update("jax_num_cpu_devices", 2)  # so that the peers' chains get both cores
-
 
 def rate(posterior, run, convert=lambda draws: draws, repeats=1):
     """Effective draws a second, or 0 for a wrong answer, and the time to compile."""

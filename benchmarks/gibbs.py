@@ -1,5 +1,7 @@
 """Gibbs sampling beside plain JAX, NumPy, THRML and NumPyro."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +23,7 @@ def pump_failures(chains=4096, steps=200):
 
     def in_numpy():
         rng, draws = np.random.default_rng(0), np.ones((steps + 1, chains, 11), np.float32)
-        for old, new in zip(draws, draws[1:], strict=False):
+        for old, new in itertools.pairwise(draws):
             new[:, :10] = rng.standard_gamma(shapes[0], (chains, 10)) / (old[:, 10:] + pumps.hours)
             new[:, 10] = rng.standard_gamma(shapes[1], chains) / (1 + new[:, :10].sum(1))
 
@@ -121,9 +123,6 @@ def latent_models():
             a[1],
             peers[best][1],
         )
-
-
-jax.config.update("jax_num_cpu_devices", 2)  # for NumPyro's chains
 
 
 def main(options):

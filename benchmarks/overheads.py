@@ -15,7 +15,7 @@ from benchmarks.measure import header, installed, key, row, timed, worst_ess
 
 
 def cold(who, name, folder, draws):
-    """Print the seconds of a first call with its summary, imports of the peer included, and its effective size."""
+    """Print the seconds of a first call with its summary, and its effective size."""
     posterior = posteriors.load(folder, name) if folder else posteriors.eight_schools()
     start = time.perf_counter()
     if who == "jaxmc":
@@ -44,7 +44,8 @@ def fresh(code):
 
 def first_calls(folder):
     for name in ("eight_schools", "kidiq") if folder else ("eight_schools",):
-        call = "from benchmarks.overheads import cold; cold({!r}, " + f"{name!r}, {folder!r}" + ", {})"
+        call = 'import jax; jax.config.update("jax_num_cpu_devices", 2); from benchmarks.overheads import cold\n'
+        call += f"cold({{!r}}, {name!r}, {folder!r}, {{}})"
         a, wanted = min(fresh(call.format("jaxmc", 0)) for _ in range(2))
         size = int(20_000 * wanted / fresh(call.format("numpyro", 20_000))[1])
         b = min(fresh(call.format("numpyro", size))[0] for _ in range(2))

@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _HOT: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 if jax.__version_info__ < (0, 13):  # a library call for each small sum costs more than it saves
     _HOT["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-_BRIEF: dict[str, Any] = {"xla_backend_optimization_level": 1}
+_BRIEF: dict[str, Any] = _HOT | {"xla_backend_optimization_level": 1}
 if jax.__version_info__ < (0, 11):  # the older emitters, gone since, compile twice as fast
     _BRIEF["xla_cpu_use_fusion_emitters"] = False
 with jax.core.eval_context():

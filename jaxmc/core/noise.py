@@ -131,11 +131,16 @@ class Noise:
         return standard_normal(first), unit_interval(second)
 
     def integers(self, bound: Any, shape: Shape = ()) -> jax.Array:
-        """Draws from 0 to `bound` - 1 as uint32: the high word of the product of random bits and `bound`."""
-        word, bound = self.words(shape)[0], jnp.asarray(bound).astype(jnp.uint32)
-        a, b, c, d = word >> 16, word & 0xFFFF, bound >> 16, bound & 0xFFFF
-        middle = a * d + (b * d >> 16)
-        return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)
+        """Draws from 0 to `bound` - 1, as uint32."""
+        return below(self.words(shape)[0], bound)
+
+
+def below(word: jax.Array, bound: Any) -> jax.Array:
+    """The high word of the product of random bits and `bound`."""
+    bound = jnp.asarray(bound).astype(jnp.uint32)
+    a, b, c, d = word >> 16, word & 0xFFFF, bound >> 16, bound & 0xFFFF
+    middle = a * d + (b * d >> 16)
+    return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)
 
 
 def _mix(word: jax.Array) -> jax.Array:

@@ -43,10 +43,7 @@ class Distribution:
 
     def log_prob(self, x: Any) -> jax.Array:
         """The log-density of each event in `x`: -inf outside the support, and NaN for invalid parameters."""
-        parameters = self.parameters()
-        x = jnp.asarray(x)
-        density = self.density(x.astype(float_type(x, parameters[0])), *parameters)
-        return jnp.where(self.valid(*parameters), density, jnp.nan)
+        return _log_prob(self._arrays(), jnp.asarray(x))
 
     def _arrays(self) -> "Distribution":
         """With arrays in place of lists, which JAX would take for trees."""
@@ -58,6 +55,13 @@ _DISCRETE = (
     "A discrete draw has no pathwise derivative. Average over it with the `expectation` of jaxmc.importance_sample "
     "or jaxmc.sample, which is differentiable, or put jax.lax.stop_gradient on its parameters."
 )
+
+
+@jax.jit
+def _log_prob(distribution: Distribution, x: jax.Array) -> jax.Array:
+    parameters = distribution.parameters()
+    density = distribution.density(x.astype(float_type(x, parameters[0])), *parameters)
+    return jnp.where(distribution.valid(*parameters), density, jnp.nan)
 
 
 @compiled(static=(2,))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.noise import Noise
 from jaxmc.core.tree import pytree
+from jaxmc.distributions.alias import alias_draw
 from jaxmc.distributions.base import Distribution, as_floats, supported, until_accepted
 from jaxmc.distributions.special import log_poisson
 
@@ -54,7 +55,7 @@ class Bernoulli(Distribution):
 class Categorical(Distribution):
     """An index into the last axis of `logits`, which are log-probabilities up to a constant.
 
-    A draw takes logarithmic time in the number of categories. Probabilities are resolved to 2e-10.
+    A draw takes constant time, whatever the number of categories. Probabilities are resolved to 2e-10.
 
     >>> int(dist.Categorical(logits=jnp.array([-jnp.inf, 0.0, -jnp.inf])).sample(key))
     1
@@ -75,27 +76,25 @@ class Categorical(Distribution):
     def draw(noise: Noise, logits: jax.Array) -> jax.Array:
         size = logits.shape[-2]
         # Integer counts add up exactly: in float32, a running sum would swallow the rare categories.
-        counts = (jax.nn.softmax(logits, -2) * 4.29e9 + 0.5).astype(jnp.uint32)
+        counts = (jax.nn.softmax(logits, -2) * 4.27e9 + 0.5).astype(jnp.uint32)
         if size <= 16:
             *ends, total = itertools.accumulate(counts[..., k, :] for k in range(size))
             ticket = noise.integers(total, logits.shape[:-2])
             return sum(((ticket >= end).astype(jnp.int32) for end in ends), jnp.zeros(ticket.shape, jnp.int32))
-        table = jnp.cumsum(counts, -2)
-        ticket = noise.integers(table[..., -1, :], logits.shape[:-2])
         if logits.shape[-1] > 1:
-            return jnp.sum(table <= ticket[..., None, :], -2, dtype=jnp.int32)
-        return jnp.vectorize(_bisect, signature="(k),(n)->(n)")(table[..., 0], ticket)
+            table = jnp.cumsum(counts, -2)
+            return jnp.sum(
+                table <= noise.integers(table[..., -1, :], logits.shape[:-2])[..., None, :], -2, dtype=jnp.int32
+            )
+        rows = counts.reshape(-1, size)
+        draws = jax.lax.map(lambda item: alias_draw(noise.at(item[0]), item[1]), (jnp.arange(len(rows)), rows))
+        return draws.reshape(*logits.shape[:-2], noise.num_chains)
 
     @staticmethod
     def density(x: jax.Array, logits: jax.Array) -> jax.Array:
         pick = jnp.vectorize(lambda row, k: row[k.astype(jnp.int32)], signature="(k),()->()")
         inside = (x >= 0) & (x < logits.shape[-1]) & (x == jnp.floor(x))
         return supported(inside, x, 0, lambda x: pick(jax.nn.log_softmax(logits), x))
-
-
-def _bisect(table: jax.Array, tickets: jax.Array) -> jax.Array:
-    """How many entries of the sorted `table` are at most each ticket."""
-    return jnp.searchsorted(table, tickets, side="right", method="scan").astype(jnp.int32)
 
 
 @pytree

@@ -129,12 +129,16 @@ def _probes(words: jax.Array, dimension: int, dtype: Any) -> jax.Array:
 
 def _mapped(integrand: Integrand, edges: jax.Array | None, u: jax.Array) -> PyTree:
     u = u.reshape(len(u), -1)
-    return integrand.on_cube(u) if edges is None else integrand.on_cube(*vegas.warp(edges, u))
+    if edges is None:
+        return integrand.on_cube(u)
+    return integrand.on_cube(
+        *jax.lax.cond(edges[0, 1] > 0, vegas.warp, lambda _, u: (u, jnp.ones_like(u[0])), edges, u)
+    )
 
 
 @compiled(static=(2, 3))
 def _adapt(integrand: Integrand, words: jax.Array, size: int, compare: bool) -> jax.Array:
-    """The edges of a VEGAS map, or if asked to `compare`, even ones where those do clearly better."""
+    """The edges of a VEGAS map, or if asked to `compare`, zeros, for no map, where that does as well."""
     noise, dimension, dtype = Noise.of(words, 1)["adapt"], integrand.dimension, integrand.lower.dtype
     even = vegas.even_edges(dimension, min(max(size // 32, 8), 256), dtype)
 
@@ -157,7 +161,7 @@ def _adapt(integrand: Integrand, words: jax.Array, size: int, compare: bool) -> 
         return edges
     # Without the map's kinks, the error falls faster than on this small trial.
     plain, adapted = jax.lax.map(trial, jnp.stack([even, edges]))
-    return jnp.where(plain < 1.5 * adapted, even, edges)
+    return jnp.where(plain < 1.5 * adapted, 0, edges)
 
 
 @compiled(static=(4, 5, 6, 7))

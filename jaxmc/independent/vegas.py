@@ -23,14 +23,12 @@ def warp(edges: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def importance(edges: jax.Array, u: jax.Array, terms: PyTree) -> jax.Array:
-    """Each bin's share of the squared `terms`. Every component of the integrand counts alike, whatever its size."""
+    """Each bin's share of the squared `terms`, at Sobol points. Every component counts alike, whatever its size."""
     rows = jnp.concatenate([jnp.abs(x).reshape(-1, u.shape[1]) for x in jax.tree.leaves(terms)])
     squares = jnp.nan_to_num(rows / rows.max(1, keepdims=True)) ** 2
     weights = jnp.sum(squares / jnp.maximum(squares.sum(1, keepdims=True), 1), 0).astype(edges.dtype)
-    cells, empty = _cells(edges, u), jnp.zeros(edges[:, 1:].size, edges.dtype)
-    both = jnp.broadcast_to(jax.lax.complex(weights, jnp.ones_like(weights)), u.shape)  # sums and counts in one pass
-    totals = empty.astype(both.dtype).at[cells].add(both, mode="promise_in_bounds")
-    return (totals.real / jnp.maximum(totals.imag, 1)).reshape(len(edges), -1)
+    empty, spread = jnp.zeros(edges[:, 1:].size, edges.dtype), jnp.broadcast_to(weights, u.shape)
+    return empty.at[_cells(edges, u)].add(spread, mode="promise_in_bounds").reshape(len(edges), -1)
 
 
 def refine(edges: jax.Array, shares: jax.Array, reach: jax.Array) -> jax.Array:

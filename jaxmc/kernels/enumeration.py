@@ -58,7 +58,12 @@ class Enumeration(Kernel):
 
     def _draw(self, noise: Noise, target: Target, old: PyTree) -> tuple[PyTree, Info]:
         tree = target.space.layout.structure.unflatten
-        logits = jax.lax.map(lambda k: target.logdensity(repeat_chains(tree([k]), noise.num_chains)), self.values)
+        at_once = min((target.tiling.size or 2**14) // noise.num_chains, len(self.values))
+        logits = jax.lax.map(
+            lambda k: target.logdensity(repeat_chains(tree([k]), noise.num_chains)),
+            self.values,
+            batch_size=next((n for n in range(at_once, 1, -1) if len(self.values) % n == 0), None),
+        )
         nan = jnp.isnan(logits)
         logits = jnp.where(nan, -jnp.inf, logits)
         sound = Categorical.valid(logits.T)

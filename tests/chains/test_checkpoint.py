@@ -1,0 +1,136 @@
+import shutil
+import sqlite3
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmc
+from jaxmc.chains import archive, pacing
+from tests.helpers import ROOT, assert_same, finish, key, normal, quietly, spawn
+
+
+def target(x, mean):
+    return normal(x - mean)
+
+
+def sample(path, number=0, logdensity=target, init=0.0, kernel=jaxmc.random_walk(), **options):
+    options = {"args": (1.0,), "num_chains": 64, "num_draws": 40, "thin": 3} | options
+    return quietly(jaxmc.sample, key(number), logdensity, init, kernel, checkpoint=path, **options)
+
+
+@pytest.fixture
+def saving_often(monkeypatch):
+    monkeypatch.setattr(pacing, "_CHUNK", 0)
+    monkeypatch.setattr(pacing, "_SAVE_EVERY", 0)
+    monkeypatch.setattr(pacing, "_SAVE_SHARE", np.inf)
+
+
+def outcome(run):
+    return run.moments if run.job.streaming else run.draws, run.acceptance_rate, run.num_warmup, run.converged
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("record", [None, jaxmc.moments()], ids=["draws", "moments"])
+def test_interrupted_again_and_again_it_equals_the_unbroken_run(record, tmp_path, monkeypatch, saving_often):
+    whole, write, calls = sample(None, record=record), archive.Archive.write, []
+
+    def interrupted(self, parts):
+        calls.append(set(parts))
+        if len(calls) % 12 == 0:
+            raise KeyboardInterrupt
+        write(self, parts)
+
+    monkeypatch.setattr(archive.Archive, "write", interrupted)
+    for _ in range(100):
+        try:
+            run = sample(tmp_path / "run", record=record)
+            break
+        except KeyboardInterrupt:
+            continue
+    assert {"pilots", "burn_in", "clock"} <= set().union(*calls[11::12])
+    assert_same(outcome(run), outcome(whole))
+    calls.clear()
+    assert_same(outcome(sample(tmp_path / "run", record=record)), outcome(whole))
+    assert calls == []
+
+
+def test_sigkill_at_random_moments_loses_nothing(tmp_path):
+    """The kills land in the middle of writes. That a run picks up from any save is the test above."""
+    assert "20 kills" in finish(spawn("chains/killed_writer.py", tmp_path / "run"))
+
+
+def test_a_full_disk_leaves_the_last_save(tmp_path, monkeypatch, saving_often):
+    connect = sqlite3.connect
+
+    def small(*args, **kwargs):
+        db = connect(*args, **kwargs)
+        db.execute("PRAGMA max_page_count = 14")
+        return db
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlite3, "connect", small)
+        with pytest.raises(OSError, match="full"):
+            sample(tmp_path / "run")
+    assert "pilots" in archive.Archive(tmp_path / "run").names()
+    assert_same(sample(tmp_path / "run").draws, sample(None).draws)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "run"
+    sample(path)
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"number": 1}, "key"),
+        ({"args": (1.0001,)}, "args"),
+        ({"init": 0.5}, "init"),
+        ({"thin": 2}, "thin"),
+        ({"kernel": jaxmc.random_walk(0.3)}, "kernel"),
+        ({"logdensity": lambda x, mean: 1.000001 * target(x, mean)}, "model or data"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_untouched(change, named, saved, tmp_path):
+    (path := tmp_path / "run").write_bytes(saved)
+    with pytest.raises(jaxmc.CheckpointError, match=f"differs in its {named}"):
+        sample(path, **change)
+    assert path.read_bytes() == saved
+
+
+DAMAGE = {
+    "cut": lambda data: data[: len(data) // 2],
+    "flipped": lambda data: data[:-2000] + bytes(x ^ 1 for x in data[-2000:-1990]) + data[-1990:],
+    "another file": lambda data: b"a thesis" * 100,
+    "newer": lambda data: data[:63] + b"\x02" + data[64:],
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_file_is_refused_and_untouched(name, saved, tmp_path):
+    (path := tmp_path / "run").write_bytes(data := DAMAGE[name](saved))
+    with pytest.raises(jaxmc.CheckpointError, match=r"damaged|newer"):
+        sample(path)
+    assert path.read_bytes() == data
+
+
+def test_a_checkpoint_under_jit_or_in_no_folder_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="inside jit"):
+        jax.jit(lambda x: sample(tmp_path / "run", init=x))(jnp.zeros(()))
+    with pytest.raises(jaxmc.CheckpointError, match="folder that exists"):
+        sample(tmp_path / "missing" / "run")
+
+
+@pytest.mark.core
+def test_a_version_1_file_opens_whole_and_goes_on(tmp_path):
+    """The fixture is `sample` above, with the default kernel, stopped part of the way through its draws."""
+    path = shutil.copy(ROOT / "tests/chains/version-1.checkpoint", tmp_path)
+    stored = archive.Archive(path).read("draws/0000000000")["0"][..., 0]
+    run = sample(path, kernel=jaxmc.hmc())
+    assert 0 < stored.shape[1] < 40
+    np.testing.assert_array_equal(run.draws[:, : stored.shape[1]], stored)
+    assert run.converged and abs(run.draws.mean() - 1) < 0.1

@@ -1,0 +1,67 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxmc
+from jaxmc import distributions as dist
+from tests.helpers import assert_covers, coverage, key, normal, quietly
+
+
+def modes(x):
+    return jnp.logaddexp(jnp.log(0.25 / 0.3**4) + normal((x + 4) / 0.3), jnp.log(0.75 / 0.6**4) + normal((x - 4) / 0.6))
+
+
+def test_tempering_finds_and_weights_a_mode_where_no_chain_started():
+    run = jaxmc.sample(key(), modes, jnp.full(4, -4.0), jaxmc.parallel_tempering(jaxmc.hmc()))
+    assert abs(run.expectation(lambda x: x[0] > 0).value - 0.75) < 0.03
+
+
+def test_tempering_the_likelihood_alone_and_reporting_too_few_round_trips():
+    prior = dist.Normal(1.0, 3.0)
+    kernel = jaxmc.parallel_tempering(jaxmc.random_walk(), num_rungs=6, prior=prior)
+
+    def sample(**options):
+        return jaxmc.sample(key(), lambda x: prior.log_prob(x) + normal((jnp.abs(x) - 5) / 0.1), 5.0, kernel, **options)
+
+    assert_covers(sample().expectation(lambda x: x > 0), 1 / (1 + np.exp(-20 / 18.02)), 0.01)
+    assert "round_trips" in quietly(sample, num_warmup=3, num_draws=8).problems
+
+
+X = np.random.default_rng(0).normal(size=(30, 4))
+Y = X @ [1, -2, 0, 3] + np.random.default_rng(1).normal(size=30)
+
+
+def test_smc_gets_the_evidence_with_error_bars_that_cover():
+    def smc(key, **options):
+        return jaxmc.smc(
+            key, lambda beta: dist.Normal(X @ beta, 1.0).log_prob(Y).sum(), dist.Normal(jnp.zeros(4), 5.0), **options
+        )
+
+    exact = stats.multivariate_normal(np.zeros(30), 25 * X @ X.T + np.eye(30)).logpdf(Y)
+    result = smc(key())
+    assert abs(result.log_normalizer.value - exact) < 0.1
+    assert_covers(result.expectation(), np.linalg.solve(X.T @ X + np.eye(4) / 25, X.T @ Y), 0.01)
+    estimates = jax.tree.map(lambda *x: np.stack(x), *(smc(key(i)).log_normalizer for i in range(100)))
+    assert 0.87 <= coverage(estimates, exact) < 1
+
+
+def test_smc_weights_separated_modes_with_a_gradient_free_move():
+    prior = dist.Normal(jnp.zeros(4), 6.0)
+    result = jaxmc.smc(
+        key(), lambda x: modes(x) - prior.log_prob(x).sum(), prior, kernel=jaxmc.random_walk(), num_particles=10_000
+    )
+    assert_covers(result.expectation(lambda x: x[0] > 0), 0.75, 0.04)
+
+
+def test_smc_refuses_a_likelihood_that_is_nowhere_finite():
+    with pytest.raises(ValueError, match="finite likelihood"):
+        jaxmc.smc(key(), lambda x: jnp.log(x - 100), dist.Normal(), kernel=jaxmc.metropolis(lambda key, x: -x))
+
+
+def test_the_error_bars_of_an_ensemble_come_from_independent_ensembles():
+    runs = [quietly(jaxmc.sample, key(i), normal, jnp.zeros(2), jaxmc.ensemble(), num_chains=512) for i in range(120)]
+    estimates = jax.tree.map(lambda *x: np.stack(x), *(run.expectation(lambda x: x @ x) for run in runs))
+    assert estimates.replicates.shape == (120, 16) and 0.87 <= coverage(estimates, 2) < 1
+    assert sum(not run.converged for run in runs) <= 2

@@ -1,0 +1,30 @@
+import jax
+import pytest
+from hypothesis import settings
+
+from jaxmc.core import compiled
+
+settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_executables():
+    """Each holds memory maps, of which Linux allows a process only 65,530."""
+    yield
+    compiled._jitted.cache_clear()
+    jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one name for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,59 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.extend.random import threefry_2x32
+from scipy import stats
+
+from jaxmc.core.noise import Noise, seed, standard_normal, threefry, unit_interval
+from tests.helpers import key
+
+pytestmark = pytest.mark.core
+words = st.integers(0, 2**32 - 1).map(np.uint32)
+
+
+@given(words, words, words, words)
+def test_threefry_matches_jax_bit_for_bit(k0, k1, x0, x1):
+    np.testing.assert_array_equal(threefry(k0, k1, x0, x1), threefry_2x32((k0, k1), np.array([x0, x1])))
+
+
+def test_normal_is_the_quantile_to_float32_precision_in_both_tails():
+    odd = np.geomspace(1, 2**31 - 1, 5000).astype(np.int64) | 1
+    exact = stats.norm.isf(odd / 2**32)
+    np.testing.assert_allclose(standard_normal(odd.astype(np.uint32)), exact, rtol=2e-6, atol=3e-7)
+    np.testing.assert_allclose(standard_normal((-odd).astype(np.uint32)), -exact, rtol=2e-6, atol=3e-7)
+
+
+def test_uniforms_never_reach_the_ends():
+    low, high = unit_interval(jnp.array([0, 2**32 - 1], jnp.uint32))
+    assert 0 < low < 1e-9 and 1 - 1e-7 < high < 1
+
+
+def test_steps_roles_and_elements_are_uncorrelated():
+    noise = Noise.of(seed(key()), 40_000)
+    sources = [
+        noise,
+        noise["a"],
+        noise["b"],
+        noise.at(0),
+        noise.at(1),
+        noise["a"].at(0),
+        noise.at(0)["a"],
+        noise.at(0).at(0),
+    ]
+    rows = np.concatenate([source.normal((2,)) for source in sources])
+    assert np.abs(np.corrcoef(rows) - np.eye(len(rows))).max() < 4.5 / 200
+
+
+def test_a_chain_has_the_same_noise_however_many_there_are():
+    noise = Noise.of(seed(key()), 100)
+    np.testing.assert_array_equal(noise.uniform((3,))[:, :7], noise.resized(7).uniform((3,)))
+
+
+def test_old_and_typed_keys_agree_and_other_things_are_refused():
+    np.testing.assert_array_equal(seed(jax.random.PRNGKey(3)), seed(key(3)))
+    for bad in (0, jax.random.split(key(), 2), jnp.zeros(2)):
+        with pytest.raises(TypeError, match="one JAX key"):
+            seed(bad)

@@ -1,0 +1,139 @@
+"""One contract over every kernel, and proof that it catches planted faults."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxmc
+from jaxmc import constraints
+from jaxmc import distributions as dist
+from jaxmc.core.noise import Noise
+from jaxmc.extend import Info, Kernel, accept, pytree
+from jaxmc.kernels.metropolis import MetropolisHastings
+from tests.helpers import assert_covers, assert_same, key, quietly
+from tests.kernels.zoo import CONTINUOUS, DISCRETE, ZOO, exact_a, scaling, spin
+
+COUNT = 40_000
+
+
+def summaries(positions):
+    x = np.concatenate([np.reshape(leaf, (COUNT, -1)) for leaf in jax.tree.leaves(positions)], 1).astype(float)
+    return np.column_stack([x, x[:, 0] * x[:, 1], x[:, 0] ** 2 * x[:, -1], x.sum(1)])
+
+
+def invariance(kernel, problem):
+    """The least p-value between fresh exact draws and exact draws that took four steps, and the share that moved."""
+    rng = np.random.default_rng(0)
+    starts = problem.exact(rng, COUNT)
+    options = {"constraints": problem.constraints, "num_warmup": 0, "num_draws": 1, "thin": 4}
+    run = quietly(jaxmc.sample, key(), problem.logdensity, jaxmc.per_chain(starts), kernel, **options)
+    moved, fresh = summaries(run.last_position), summaries(problem.exact(rng, COUNT))
+    return stats.ks_2samp(moved, fresh, method="asymp").pvalue.min(), np.mean(np.any(moved != summaries(starts), 1))
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_leaves_the_target_invariant(name):
+    p_value, moved = invariance(*ZOO[name])
+    assert p_value > 1e-4 and moved > 0.3
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.core] * (name in ("hmc", "gibbs of conditionals", "chromatic")))
+        for name in ZOO
+    ],
+)
+def test_converges_from_afar_and_keeps_dtypes(name):
+    kernel, problem = ZOO[name]
+    run = jaxmc.sample(key(), problem.logdensity, problem.far, kernel, constraints=problem.constraints)
+    assert run.converged
+    assert_covers(run.expectation(problem.statistic), problem.truth, 0.05)
+    like = problem.exact(np.random.default_rng(0), 1)
+    assert jax.tree.map(lambda x: (x.shape, x.dtype), run.draws) == jax.tree.map(
+        lambda x: ((1024, 100, *x.shape[1:]), x.dtype), like
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if name != "ensemble"])
+def test_one_chain_in_a_users_scan_and_vmap(name):
+    kernel, problem = ZOO[name]
+
+    def chain(kernel, key, position):
+        state = kernel.init(key, problem.logdensity, position, constraints=problem.constraints)
+        state, infos = jax.lax.scan(lambda s, k: kernel.step(k, problem.logdensity, s), state, jax.random.split(key, 5))
+        return problem.statistic(kernel.refresh(problem.logdensity, state).position), infos.acceptance_probability
+
+    starts = problem.exact(np.random.default_rng(0), 2000)
+    values, chances = map(
+        np.asarray, jax.jit(jax.vmap(chain, (None, 0, 0)))(kernel, jax.random.split(key(), 2000), starts)
+    )
+    assert np.all(np.abs(values.mean(0) - problem.truth) < 4.5 * values.std(0) / 2000**0.5)
+    assert chances.shape == (2000, 5) and 0.02 < chances.mean() <= 1
+
+
+def test_refresh_renews_the_cache_and_a_population_kernel_says_so():
+    kernel, shifted = jaxmc.hmc(), lambda x, shift: -((x - shift) ** 2)
+    stale = kernel.init(key(), shifted, 1.0, args=(0.0,))
+    assert_same(kernel.refresh(shifted, stale, args=(5.0,)), kernel.init(key(), shifted, 1.0, args=(5.0,)))
+    with pytest.raises(ValueError, match="population"):
+        jaxmc.ensemble().init(key(), shifted, 1.0, args=(0.0,))
+
+
+@pytree
+class NoHastings(MetropolisHastings):
+    def propose(self, *inputs):
+        return [(value, sound, 0) for value, sound, _ in super().propose(*inputs)]
+
+
+@pytree
+class NoJacobian(type(constraints.positive)):
+    def constrain(self, free, shape):
+        return jnp.exp(free), 0 * free
+
+
+@pytree
+class StaleCache(Kernel):
+    """Redraws a, and then compares a proposal for b with the log-density from before that."""
+
+    def advance(self, noise, target, p):
+        stale = target.logdensity(p)
+        p = p | {"a": noise["a"].normal((2,)) / jnp.sqrt(p["b"])}
+        new = p | {"b": p["b"] + noise["b"].normal()}
+        return accept(noise, p, new, target.logdensity(new), target.logdensity(new) - stale)
+
+
+@pytree
+class ReusedKey(Kernel):
+    def advance(self, noise: Noise, target, p):
+        return p | {"a": jnp.stack([noise.normal(), noise.normal()]) / jnp.sqrt(p["b"])}, Info.certain(
+            noise.num_chains, {}
+        )
+
+
+FAULTS = {
+    "no Hastings term": (jaxmc.gibbs({"a": exact_a, "b": NoHastings(scaling.law)}), CONTINUOUS),
+    "no Jacobian": (jaxmc.random_walk(), dataclasses.replace(CONTINUOUS, constraints={"b": NoJacobian(0.0, None)})),
+    "a stale cache": (StaleCache(), CONTINUOUS),
+    "a reused key": (ReusedKey(), CONTINUOUS),
+    "neighbours together": (jaxmc.chromatic(jaxmc.conditional(spin), [0, 0, 0, 0]), DISCRETE),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(name, monkeypatch):
+    monkeypatch.setattr("jaxmc.chains.pilots.audit", lambda *_: {})
+    assert invariance(*FAULTS[name])[0] < 1e-8
+
+
+def test_gibbs_run_as_metropolis_hastings_always_accepts():
+    kernel = jaxmc.metropolis_hastings(
+        lambda p: dist.Normal(jnp.array([0.5 * p[1], p[1]]), jnp.array([0.75**0.5, 1e-30]))
+    )
+    target = lambda p: -(p[0] ** 2 - p[0] * p[1] + p[1] ** 2) / 1.5  # noqa: E731
+    run = quietly(jaxmc.sample, key(), target, jnp.array([3.0, 1.0]), kernel, num_warmup=0)
+    assert run.acceptance_rate > 0.9999

@@ -1,0 +1,95 @@
+"""Every kernel, each on a target that can be drawn from exactly."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+import jaxmc
+from jaxmc import constraints
+from jaxmc import distributions as dist
+
+
+@dataclasses.dataclass
+class Problem:
+    logdensity: Callable
+    exact: Callable  # (NumPy generator, count) -> positions
+    far: object
+    statistic: Callable
+    truth: object
+    constraints: object = None
+
+
+def normal_gamma(p):
+    return 4 * jnp.log(p["b"]) - p["b"] * (1 + jnp.sum(p["a"] ** 2) / 2)
+
+
+def draw_normal_gamma(rng, count):
+    b = rng.gamma(4, size=count)
+    return {"a": (rng.normal(size=(count, 2)) / np.sqrt(b)[:, None]).astype(np.float32), "b": b.astype(np.float32)}
+
+
+CONTINUOUS = Problem(
+    normal_gamma,
+    draw_normal_gamma,
+    {"a": np.array([8.0, -5.0]), "b": 30.0},
+    lambda p: jnp.stack([p["b"], p["a"][0], p["b"] * p["a"][1] ** 2]),
+    np.array([4, 0, 1]),
+    {"b": constraints.positive},
+)
+
+
+def ring(s):
+    return 0.5 * jnp.sum(s * jnp.roll(s, 1)) + 0.2 * jnp.sum(s)
+
+
+def spin(s, i):
+    return dist.Bernoulli(logits=s[i - 1] + s[(i + 1) % 4] + 0.4, values=(-1, 1))
+
+
+SPINS = np.array(list(itertools.product([-1, 1], repeat=4)), np.int8)
+CHANCES = special.softmax(0.5 * (SPINS * np.roll(SPINS, 1, 1)).sum(1) + 0.2 * SPINS.sum(1))
+DISCRETE = Problem(ring, lambda rng, count: rng.choice(SPINS, count, p=CHANCES), SPINS[0], lambda s: s, CHANCES @ SPINS)
+
+
+def flip(key, s):
+    return s.at[jax.random.randint(key, (), 0, 4)].multiply(-1)
+
+
+exact_a = jaxmc.conditional(lambda p: dist.Normal(jnp.zeros(2), p["b"] ** -0.5))
+exact_b = jaxmc.conditional(lambda p: dist.Gamma(5.0, 1 + jnp.sum(p["a"] ** 2) / 2))
+scaling = jaxmc.metropolis_hastings(lambda b: dist.Gamma(4.0, 4.0 / b))
+ellipse = jaxmc.elliptical_slice(lambda p: dist.Normal(jnp.full(2, 0.3), 2 * p["b"] ** -0.5))
+
+ZOO = {
+    "random_walk": (jaxmc.random_walk(), CONTINUOUS),
+    "hmc": (jaxmc.hmc(), CONTINUOUS),
+    "mala": (jaxmc.mala(target_acceptance=0.8), CONTINUOUS),
+    "nuts": (jaxmc.nuts(), CONTINUOUS),
+    "slice_sampler": (jaxmc.slice_sampler(), CONTINUOUS),
+    "ensemble": (jaxmc.ensemble(0.5), CONTINUOUS),
+    "gibbs of conditionals": (jaxmc.gibbs({"b": exact_b, "a": exact_a}), CONTINUOUS),
+    "random scan of hmc and metropolis_hastings": (
+        jaxmc.gibbs({"a": jaxmc.hmc(), "b": scaling}, scan="random"),
+        CONTINUOUS,
+    ),
+    "elliptical_slice": (jaxmc.gibbs({"a": ellipse, ("b",): jaxmc.random_walk()}), CONTINUOUS),
+    "coordinatewise walk": (jaxmc.gibbs({"a": jaxmc.coordinatewise(jaxmc.random_walk()), "b": exact_b}), CONTINUOUS),
+    "parallel_tempering": (
+        jaxmc.parallel_tempering(jaxmc.gibbs({"a": exact_a, "b": jaxmc.random_walk()}), num_rungs=6),
+        CONTINUOUS,
+    ),
+    "mixture with metropolis": (
+        jaxmc.mixture(
+            [jaxmc.metropolis(flip), jaxmc.metropolis_hastings(dist.Bernoulli(logits=jnp.ones(4), values=(-1, 1)))],
+            [3, 1],
+        ),
+        DISCRETE,
+    ),
+    "enumeration": (jaxmc.coordinatewise(jaxmc.enumeration([-1, 1])), DISCRETE),
+    "chromatic": (jaxmc.chromatic(jaxmc.conditional(spin), [0, 1, 0, 1]), DISCRETE),
+}

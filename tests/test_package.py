@@ -1,0 +1,57 @@
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+LAYERS = [
+    "core",
+    "estimate",
+    "constraints",
+    "distributions",
+    "diagnostics",
+    "averages",
+    "tuning",
+    "kernels",
+    "extend",
+    "independent",
+    "chains",
+    "interop",
+]
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield node, node.module
+        elif isinstance(node, ast.Import):
+            yield from ((node, alias.name) for alias in node.names)
+
+
+def test_imports_point_down_and_use_no_private_jax():
+    """The exception is a result's method that loads its bridge in `interop` when it is called."""
+    for path in (ROOT / "jaxmc").rglob("*.py"):
+        layer, tree = path.relative_to(ROOT / "jaxmc").parts[0].removesuffix(".py"), ast.parse(path.read_text())
+        for node, module in imports(tree):
+            assert "._" not in module, path
+            if module.startswith("jaxmc.") and layer != "__init__":
+                other = module.split(".")[1]
+                assert LAYERS.index(other) <= LAYERS.index(layer) or (other == "interop" and node not in tree.body), (
+                    path,
+                    module,
+                )
+
+
+@pytest.mark.core
+def test_importing_loads_no_extra_changes_no_setting_and_starts_no_backend():
+    code = """
+import sys, jax
+before = dict(jax.config.values)
+import jaxmc
+assert before == dict(jax.config.values)
+assert not {"matplotlib", "arviz", "numpyro", "tqdm", "scipy.stats"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # an error, if a backend had started
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
