@@ -5,7 +5,6 @@ are 1, and their derivatives are those of the density, so nothing is differentia
 such sums have a bias of order 1 / ESS, which a jackknife over independent groups removes from the derivatives.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 from jaxmc.core.compiled import compiled, platform
 from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.groups import Groups
-from jaxmc.core.jumps import MAX_POINTS, refuse_jumps
+from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
 from jaxmc.core.target import Model
 from jaxmc.core.tiles import Tiling
@@ -59,18 +58,24 @@ class Draws:
         if not (f is None or callable(f)):
             raise TypeError(f"expectation takes a function of one position, not {type(f).__name__}.")
         traced = trace(lambda x: as_float_tree(x if f is None else f(x)), self.layout.example())
-        value, replicates, heavy = _expectation(*self._guarded(traced), normalize)
-        return Estimate.of(value, replicates, reliable if heavy is None else reliable & ~heavy)
+        value, replicates, heavy = _expectation(self, traced, self._tile(traced), normalize)
+        reliable = reliable if heavy is None else reliable & ~heavy
+        return Estimate.of(*alarmed((value, replicates), self._alarm(traced)), reliable)
 
     def log_normalizer(self, reliable: Any) -> Estimate:
         """The log of the mean weight."""
-        return Estimate.of(*_log_normalizer(*self._guarded(trace(lambda x: (), self.layout.example()))), reliable)
+        nothing = trace(lambda x: (), self.layout.example())
+        return Estimate.of(
+            *alarmed(_log_normalizer(self, nothing, self._tile(nothing)), self._alarm(nothing)), reliable
+        )
 
-    def _guarded(self, f: Traced) -> tuple["Draws", Traced, int]:
-        model, f = refuse_jumps(_integrand, (self.model, f), lambda: _some_points(stopped(self)))
-        width = max(f.width, 1 if model is None or model.density is None else model.density.width, self.layout.size)
-        size = Tiling.of(width, 0, platform(self.packs)).size or 2**14
-        return dataclasses.replace(self, model=model), f, size
+    def _alarm(self, f: Traced) -> Any:
+        return jump_alarm(_integrand, (self.model, f), lambda: _some_points(stopped(self)))
+
+    def _tile(self, f: Traced) -> int:
+        density = None if self.model is None else self.model.density
+        width = max(f.width, 1 if density is None else density.width, self.layout.size)
+        return Tiling.of(width, 0, platform(self.packs)).size or 2**14
 
 
 def as_float_tree(tree: PyTree) -> PyTree:

@@ -62,9 +62,14 @@ def drift(monitor: Monitor, groups: Groups) -> tuple[jax.Array, jax.Array]:
     return xp.where(monitor.counts[1] > 0, _both(t / critical, size / 0.02), 0), size
 
 
-def stragglers(monitor: Monitor) -> jax.Array:
-    """For each row, how many chains spent the whole run some 20 standard deviations out."""
-    return (_centred(monitor.chain_means[1]) > 2.3).sum(-1)
+def lingering(monitor: Monitor) -> jax.Array:
+    """For each row, the share of draws over 15 standard deviations out, if that is a tail in which chains linger.
+
+    It is a tail, and no far mode, if the way there is occupied too. Chains linger if a visit is a tenth of the run.
+    """
+    (near, far), seen = monitor.beyond.mean(-1), monitor.counts.sum()
+    slow = (seen >= 16) & (monitor.beyond[1].var(-1) > far * (1 + seen / 10))
+    return far / seen * (slow & (near > 1.5 * far))
 
 
 def _centred(x: jax.Array) -> jax.Array:

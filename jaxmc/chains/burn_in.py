@@ -35,7 +35,7 @@ class BurnIn:
         xp = namespace(self, verdict, limit)
         spent, length = self.clock.origin + self.clock.length, 2 * self.clock.length
         if limit is None:
-            limit = xp.maximum(WORK / verdict.cost, 1024).astype(np.int32)
+            limit = xp.maximum(WORK / verdict.cost, 256).astype(np.int32)
         again = verdict.unsettled & ~verdict.hopeless & (exact is None)
         over = ~again | (spent + length > limit)
         capped = Finding(again & over, spent.astype(np.float32), verdict.row)

@@ -35,7 +35,7 @@ PROBLEMS = {
     "chains": "Chains disagree on {where}: split R-hat is {value:.3f}. Raise num_draws or thin. " + _MODES,
     "too_short": "Chains that share no start need 20 draws to be judged, so R-hat is NaN. Raise num_draws, or use 64 chains or more with a warm-up.",
     "drift": "The chains are still drifting: {where} moved by {value:.2g} standard deviations. Raise num_warmup, and check that the density is proper.",
-    "tails": "{value:.0f} chains stayed far out in a heavy tail of {where}, which mixes slowly. Sample a transform of it with lighter tails.",
+    "tails": "{value:.1%} of the draws lie far out in a heavy tail of {where}, where chains linger. Sample a transform of it with lighter tails.",
     "discarded": (
         "The warm-up discarded chains from a region that may hold mass (log-mass {value:+.1f} against what was kept). "
         "Use jaxmc.parallel_tempering(kernel) or jaxmc.smc."

@@ -33,8 +33,8 @@ def of_mixing(job: Job, monitor: Monitor) -> Findings:
         findings["chains"] = worst(xp.where(seen < agreement.LEAST_SPLIT, 0, excess), rhat)
         findings["too_short"] = Finding.of(seen < agreement.LEAST_SPLIT)
     if plan.continuous:
-        far = agreement.stragglers(monitor) * job.watch.floating
-        findings["tails"] = Finding.of((seen >= 16) & (far.max() > 0.003 * plan.lanes), far.max(), far.argmax())
+        far = agreement.lingering(monitor) * job.watch.floating
+        findings["tails"] = Finding.of(far.max() > 0.003, far.max(), far.argmax())
     return findings
 
 

@@ -55,11 +55,10 @@ class Chains:
     monitor: Monitor
 
     def sharded(self, job: Job) -> "Chains":
-        mesh, monitor = job.plan.mesh, self.monitor
-        shared = shard((monitor.centre, monitor.scale, monitor.counts), mesh, None)
-        return Chains(
-            *shard((self.state, self.counts), mesh), Monitor(*shared, *shard((monitor.means, monitor.squares), mesh))
-        )
+        m = self.monitor
+        shared = shard((m.centre, m.scale, m.counts), job.plan.mesh, None)
+        state, counts, *sums = shard((self.state, self.counts, m.means, m.squares, m.beyond), job.plan.mesh)
+        return Chains(state, counts, Monitor(*shared, *sums))
 
 
 @compiled()

@@ -74,6 +74,7 @@ class Monitor:
     counts: jax.Array  # observations in each half of the run
     means: tuple[jax.Array, jax.Array]  # for each half: (score, row, chain)
     squares: jax.Array  # (score, row, chain): about each half's mean
+    beyond: jax.Array  # (2, row, chain): observations with |z| over 5, and over 15
 
     @staticmethod
     def calibrate(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -86,7 +87,7 @@ class Monitor:
     @staticmethod
     def empty(centre: jax.Array, scale: jax.Array, num_chains: int) -> "Monitor":
         zeros = jnp.zeros((2, len(centre), num_chains), centre.dtype)
-        return Monitor(centre, scale, jnp.zeros(2, centre.dtype), (zeros, zeros), zeros)
+        return Monitor(centre, scale, jnp.zeros(2, centre.dtype), (zeros, zeros), zeros, zeros)
 
     def observe(self, rows: jax.Array, late: jax.Array) -> "Monitor":
         z = (rows - self.centre[:, None]) / self.scale[:, None]
@@ -97,7 +98,8 @@ class Monitor:
         shares = now / jnp.maximum(counts, 1)
         squares = self.squares + (scores - jnp.where(late, second, first)) ** 2 * (1 - shares.sum())
         means = first + shares[0] * (scores - first), second + shares[1] * (scores - second)
-        return Monitor(self.centre, self.scale, counts, means, squares)
+        beyond = self.beyond + (jnp.abs(z) > jnp.array([5, 15], z.dtype)[:, None, None])
+        return Monitor(self.centre, self.scale, counts, means, squares, beyond)
 
     @functools.cached_property
     def chain_means(self) -> jax.Array:

@@ -11,12 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxmc.core.fingerprint import has_own_rules
-
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
-
-_ELEMENTWISE_RULES = {"logaddexp", "relu", "xlogy", "xlog1py", "log_ndtr"}
 
 Value = tuple[Any, bool]  # an array, and whether it has a chain axis
 
@@ -51,29 +47,6 @@ def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_cha
     info = jaxpr.debug_info._replace(arg_names=("",) * len(values), result_paths=("",) * len(eqn.outvars))
     alone = core.Jaxpr((), list(values), eqn.outvars, [eqn], eqn.effects, info)
     fn = core.jaxpr_as_fun(core.ClosedJaxpr(alone, ()))
-    shape = eqn.outvars[0].aval.shape if eqn.outvars else ()
-    if (
-        batched
-        and _is_elementwise_rule(alone)
-        and all(var.aval.shape == shape or not x[1] and not var.aval.shape for var, x in values.items())
-    ):
-        # The order of the elements does not matter, so a reshape can stand in for the transpose.
-        arrays = [
-            with_chains(x, shape, num_chains).reshape(num_chains, *shape) if var.aval.shape == shape else x[0]
-            for var, x in values.items()
-        ]
-        axes = [0 if var.aval.shape == shape else None for var in values]
-        return [(jax.vmap(fn, axes)(*arrays)[0].reshape(*shape, num_chains), True)]
     if batched:
         fn = jax.vmap(fn, [-1 if flag else None for _, flag in values.values()], -1)
     return [(result, batched) for result in fn(*(x for x, _ in values.values()))]
-
-
-def _is_elementwise_rule(jaxpr: core.Jaxpr) -> bool:
-    """Whether the one operation is an elementwise function of JAX's with a derivative rule of its own."""
-    (eqn,) = jaxpr.eqns
-    named = (
-        eqn.primitive.name == "custom_jvp_call"
-        and eqn.params["call_jaxpr"].jaxpr.debug_info.func_name in _ELEMENTWISE_RULES
-    )
-    return named and not has_own_rules(jaxpr)

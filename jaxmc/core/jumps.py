@@ -14,7 +14,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jaxmc.core.compiled import compiled
-from jaxmc.core.derivatives import stopped
+from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, is_traced
 from jaxmc.core.tree import PyTree, T, float_type, is_float
 
@@ -28,34 +28,36 @@ MESSAGE = (
 )
 
 
-def refuse_jumps(fn: Callable[[T, T, PyTree], PyTree], parameters: T, find_points: Callable[[], PyTree]) -> T:
-    """`parameters`, whose derivatives raise, or under `jit` are NaN, if `fn` has such jumps.
+def jump_alarm(fn: Callable[[T, T, PyTree], PyTree], parameters: T, find_points: Callable[[], PyTree]) -> Any:
+    """A zero to add to a result, or None. Its derivative raises, or under `jit` is NaN, if `fn` has such jumps.
 
     `fn(moved, parameters, point)` is a module-level function of one point. `find_points` gives them on a leading axis.
     """
-    leaves, structure = jax.tree.flatten(parameters)
+    leaves = jax.tree.leaves(parameters)
     traced = [i for i, leaf in enumerate(leaves) if is_traced(leaf) and is_float(leaf)]
     points = find_points() if traced else None
     if not any(map(is_float, jax.tree.leaves(points))):
-        return parameters
+        return None
 
     @jax.custom_jvp
-    def guard(values: list[jax.Array], constants: Any) -> list[jax.Array]:
-        return values
+    def alarm(values: list[jax.Array], constants: Any) -> jax.Array:
+        return jnp.zeros((), jnp.float32)
 
     def rule(primals: Any, tangents: Any) -> Any:
-        moving = tuple(i for i, t in zip(traced, tangents[0], strict=True) if not isinstance(t, SymbolicZero))
-        found = _jumps(fn, moving, *stopped(primals[1]))
+        moving = {i: t for i, t in zip(traced, tangents[0], strict=True) if not isinstance(t, SymbolicZero)}
+        found = _jumps(fn, tuple(moving), *stopped(primals[1]))
         if happened(found):
             raise ValueError(MESSAGE)
-        factor = jnp.where(found, jnp.nan, 1)
-        return primals[0], [t if isinstance(t, SymbolicZero) else t * factor.astype(t.dtype) for t in tangents[0]]
+        # Higher derivatives must be NaN too, so the factor depends on the parameters.
+        factor = jnp.where(found, jnp.nan, 0) * (1 + influence(primals[0]))
+        return alarm(*primals), (factor * sum(t.sum() for t in moving.values())).astype(jnp.float32)
 
-    guard.defjvp(rule, symbolic_zeros=True)
-    guarded = guard([leaves[i] for i in traced], stopped((parameters, points)))
-    for i, leaf in zip(traced, guarded, strict=True):
-        leaves[i] = leaf
-    return structure.unflatten(leaves)
+    alarm.defjvp(rule, symbolic_zeros=True)
+    return alarm([leaves[i] for i in traced], stopped((parameters, points)))
+
+
+def alarmed(result: T, alarm: Any) -> T:
+    return result if alarm is None else jax.tree.map(lambda x: x + alarm.astype(x.dtype) if is_float(x) else x, result)
 
 
 @compiled(brief=True, static=(0, 1))

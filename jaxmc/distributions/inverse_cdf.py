@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.errors import happened
-from jaxmc.core.jumps import MAX_POINTS, refuse_jumps
+from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.noise import Noise, Shape, seed
 from jaxmc.core.target import trace_density
 from jaxmc.core.traced import Traced, as_args
@@ -74,7 +74,7 @@ class InverseCDF:
                 _tabulate(*stopped(parts), *mesh), jnp.linspace(0.001, 0.999, MAX_POINTS, dtype=mesh[0].dtype)
             )
 
-        self._table = _tabulate(*refuse_jumps(_moved, parts, points), *mesh)
+        self._table = alarmed(_tabulate(*parts, *mesh), jump_alarm(_moved, parts, points))
         if happened(~(self.error <= tolerance)):
             raise ValueError(_complaint(float(self.error), tolerance))
 

@@ -12,7 +12,7 @@ from jaxmc.averages import any_heavy
 from jaxmc.core.compiled import compiled, platform
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import happened, warn, whole_number
-from jaxmc.core.jumps import MAX_POINTS, refuse_jumps
+from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
 from jaxmc.core.noise import Noise, seed
 from jaxmc.core.sums import Sum
@@ -70,9 +70,9 @@ def integrate(
     if sobol:
         length = min(_power_of_two(budget // 16), 2**28)
         replicates = budget // length
-    integrand = refuse_jumps(_at_one, integrand, lambda: _probes(words, integrand.dimension, integrand.lower.dtype))
+    alarm = jump_alarm(_at_one, integrand, lambda: _probes(words, integrand.dimension, integrand.lower.dtype))
     size = min(_power_of_two(max(room // replicates, 8)), _power_of_two(length))
-    estimate = _estimate(integrand, edges, law, words, replicates, length, size, sobol)
+    estimate = alarmed(_estimate(integrand, edges, law, words, replicates, length, size, sobol), alarm)
     if happened(~estimate.reliable):
         warn(
             "This integral is unreliable: the integrand was not finite, or zero at every point, or a few points dominate "

@@ -74,11 +74,12 @@ class Ensemble(RandomWalk):
 
     def _move_half(self, noise: Noise, target: Target, state: Point, others: jax.Array) -> tuple[Point, Info]:
         x, (size, ensembles, count) = state.coordinates, others.shape
-        # The ensembles share one choice of partners, which makes for larger pieces to gather.
-        picks = noise.resized(x.shape[1] // ensembles)
-        first = picks["first"].integers(count)
-        second = (first + 1 + picks["second"].integers(count - 1)) % count
-        a, b = (jnp.take(others, k, -1, mode="clip").reshape(x.shape) for k in (first, second))
+        first = noise["first"].integers(count)
+        second = (first + 1 + noise["second"].integers(count - 1)) % count
+        a, b = (
+            jnp.take_along_axis(others, k.reshape(1, ensembles, -1), -1, mode="clip").reshape(x.shape)
+            for k in (first, second)
+        )
         kind, u = noise["move"].uniform((2,), x.dtype)
         z = (u + 1) ** 2 / 2  # density proportional to 1 / sqrt(z) from 1/2 to 2
         gamma = jnp.where(kind > 0.95, 1, (0.5 + u) * 2.38 / (2 * size) ** 0.5)  # a whole difference can change mode

@@ -109,6 +109,7 @@ class Scatter:
             shape = covariances[0] * jnp.outer(x**-0.5, x**-0.5) + shrink
             if len(variances) == 2:
                 root = jnp.sqrt(jnp.sqrt(x) * jnp.sqrt(g))
+                root = jnp.minimum(root / root.min(), 4)  # far from the target, any more would swamp the eigenvalues
                 stiffness = covariances[1] * jnp.outer(g**-0.5, g**-0.5) + jnp.diag(1 - variances[1] / g) + shrink
                 shape = _geometric_mean(shape * jnp.outer(root, root), stiffness * jnp.outer(root, root))
             else:

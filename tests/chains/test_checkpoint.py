@@ -34,11 +34,12 @@ def outcome(run):
 @pytest.mark.core
 @pytest.mark.parametrize("record", [None, jaxmc.moments()], ids=["draws", "moments"])
 def test_interrupted_again_and_again_it_equals_the_unbroken_run(record, tmp_path, monkeypatch, saving_often):
-    whole, write, calls = sample(None, record=record), archive.Archive.write, []
+    whole, write, calls, stops = sample(None, record=record), archive.Archive.write, [], []
 
     def interrupted(self, parts):
         calls.append(set(parts))
-        if len(calls) % 12 == 0:
+        if len(calls) % 12 == 0 or (set(parts) == {"burn_in", "chains"} and set(parts) not in stops):
+            stops.append(set(parts))
             raise KeyboardInterrupt
         write(self, parts)
 
@@ -49,7 +50,7 @@ def test_interrupted_again_and_again_it_equals_the_unbroken_run(record, tmp_path
             break
         except KeyboardInterrupt:
             continue
-    assert {"pilots", "burn_in", "clock"} <= set().union(*calls[11::12])
+    assert {"pilots", "burn_in", "clock"} <= set().union(*stops)
     assert_same(outcome(run), outcome(whole))
     calls.clear()
     assert_same(outcome(sample(tmp_path / "run", record=record)), outcome(whole))

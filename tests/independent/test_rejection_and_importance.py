@@ -24,11 +24,12 @@ def test_rejection_finds_its_bound_and_draws_exactly():
 
 
 def test_rejection_starts_again_when_its_bound_proves_too_low():
-    def spiked(k):  # one value in 50,000 holds half of the mass
-        return jnp.where(k == 777, jnp.log(49_999.0), 0)
+    def spiked(k):  # one value in 20,000, which the search for a bound is unlikely to draw
+        return jnp.where(k == 777, jnp.log(20.0), 0)
 
-    result = jaxmc.rejection_sample(key(), spiked, dist.Categorical(logits=jnp.zeros(50_000)), 300, max_proposals=1e9)
-    assert result.log_bound > np.log(49_999 * 50_000) and abs(np.mean(result.draws == 777) - 0.5) < 4.5 * 0.5 / 300**0.5
+    result = jaxmc.rejection_sample(key(), spiked, dist.Categorical(logits=jnp.zeros(20_000)), 200_000)
+    assert result.log_bound > np.log(20 * 20_000) + 0.1  # the margin of a restart
+    assert abs(np.sum(result.draws == 777) - 200) < 4.5 * 200**0.5
 
 
 def scaled(key, scale, log_bound, centre=0.0):

@@ -27,7 +27,7 @@ def test_to_arviz(run):
     np.testing.assert_allclose(
         data.sample_stats["lp"], -(np.sum(run.draws["a"] ** 2, -1) + run.draws["b"] ** 2) / 2, atol=1e-5
     )
-    assert float(data.sample_stats["acceptance_rate"].mean()) == pytest.approx(run.acceptance_rate, 1e-5)
+    assert float(data.sample_stats["acceptance_rate"].mean()) == pytest.approx(float(run.acceptance_rate), 1e-5)
     assert float(arviz.ess(data)["b"]) == pytest.approx(run.summary()["b"]["ess_bulk"], 0.02)
 
 

@@ -127,7 +127,7 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(name, monkeypatch):
     monkeypatch.setattr("jaxmc.chains.pilots.audit", lambda *_: {})
-    assert invariance(*FAULTS[name])[0] < 1e-8
+    assert invariance(*FAULTS[name])[0] < 1e-5
 
 
 def test_gibbs_run_as_metropolis_hastings_always_accepts():

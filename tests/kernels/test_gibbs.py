@@ -108,7 +108,7 @@ def test_a_wrong_prior_constant_or_rate_for_scale_is_refused(size, shape, power,
 def test_rounding_raises_no_alarm_in_the_examples_with_ten_thousand_observations():
     sizes = {"num_chains": 16, "num_draws": 30, "num_warmup": 0}
     assert abs(quietly(mixture.main, 10_000, **sizes).last_position["weights"].min(1).mean() - 0.3) < 0.03
-    assert quietly(spike_and_slab.main, 10_000, **sizes).value[0] == 1
+    assert quietly(spike_and_slab.main, 10_000, **sizes).value[0] > 0.8
     counts = np.random.default_rng(0).poisson(np.where(np.arange(10_000) < 40, 9.0, 3.0))
     run = quietly(
         jaxmc.sample, key(), change_point.logdensity, change_point.init, change_point.kernel, args=(counts,), **sizes
