@@ -178,7 +178,8 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
     extremes = (jax.tree.map(jnp.zeros_like, values),) * 2 if weighted else None
     (totals, extremes), _ = jax.lax.scan(add, (totals, extremes), jnp.arange(blocks, dtype=jnp.int32))
     totals = jax.tree.map(lambda t: draws.groups.sum(t).reshape(*t.shape[:-2], -1), totals)
-    return _Sums(*totals, centre, top + vanish(base), None if extremes is None else any_heavy(*extremes, 0.5, 2))
+    heavy = None if extremes is None else any_heavy(extremes[0], extremes[1], 0.5, 2)
+    return _Sums(totals[0], totals[1], totals[2], centre, top + vanish(base), heavy)
 
 
 def any_heavy(largest: PyTree, norms: PyTree, limit: float, axes: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""An upper bound on the distance from the target at each step, and unbiased estimates, from pairs of chains that meet."""
+"""A bound on the distance from the target at each step, and unbiased estimates, from pairs of chains that meet."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -99,8 +99,8 @@ def couple(
         raise ValueError("A conditional had no valid draw: its parameters were invalid or NaN.")
     if happened(result.num_unmet > 0):
         warn(
-            f"{result.num_unmet} of {count} pairs did not meet in {max_steps} steps, so the bound and the estimate are unknown. "
-            "Raise max_steps, or use a tuned kernel such as run.kernel. Separated modes never meet."
+            f"{result.num_unmet} of {count} pairs did not meet in {max_steps} steps, so the bound and the estimate are "
+            "unknown. Raise max_steps, or use a tuned kernel such as run.kernel. Separated modes never meet."
         )
     return refuse_gradient(result, influence(inputs), _NO_GRADIENT)
 
@@ -159,7 +159,7 @@ def _couple(
         )
 
     def rerun(turn: jax.Array, previous: Any) -> Any:
-        """Two chains from one far start meet at once, long before they arrive. So the lag grows until it covers its meetings."""
+        """A short lag gives a loose bound, so the lag grows until nine meetings in ten take less."""
         times = jnp.where(previous[1] < 0, max_steps, previous[1])
         return pairs(
             jnp.where(given > 0, given, jnp.clip(2 * jnp.sort(times)[9 * count // 10], 2 * previous[0], max_steps)),

@@ -1,6 +1,7 @@
 """Taking a job through its stages: whole under a trace, and otherwise in chunks that can be saved."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -73,7 +74,7 @@ class Chunked(Traceable):
         pilots = self._recall("pilots", pilots)
         while (step := int(pilots.schedule.step)) < int(pilots.schedule.search_end) + int(pilots.schedule.refinement):
             pilots = self.pacer.chunk(
-                "tuning", lambda p=pilots: tune(self.job, p, self.words, np.int32(self.pacer.budget))
+                "tuning", functools.partial(tune, self.job, pilots, self.words, np.int32(self.pacer.budget))
             )
             self.pacer.did(int(pilots.schedule.step) - step, int(pilots.schedule.step), None)
             self._save({"pilots": pilots})

@@ -50,7 +50,8 @@ def fit_proposal(
     >>> bool(jaxmc.importance_sample(jax.random.key(1), target, proposal, 1000).ess > 700)
     True
     """
-    run = stopped(sample(key, logdensity, init, **{"num_chains": 256, "num_draws": 50} | options))
+    options = {"num_chains": 256, "num_draws": 50} | options
+    run = stopped(sample(key, logdensity, init, **options))
     if not all(map(is_float, jax.tree.leaves(run.last_position))):
         raise TypeError("fit_proposal needs a position whose leaves are all floats.")
     space = run.job.model.space

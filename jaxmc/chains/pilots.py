@@ -50,7 +50,7 @@ def begin(
     if times is None:
         return Pilots(kernel, state, None), value, usable, blind
     rows = job.position_watch.rows(value, kernel.height(target, state))
-    return Pilots(kernel.begin_tuning(count), state, Schedule.start(*times, rows)), value, usable, blind
+    return Pilots(kernel.begin_tuning(count), state, Schedule.start(rows, *times)), value, usable, blind
 
 
 @compiled(brief=True)

@@ -14,38 +14,63 @@ _MODES = (
 _FUNNEL = "Reparametrise: write a hierarchy non-centred, and declare bounds with constraints=."
 
 PROBLEMS = {
-    "broken": "The run is void: a chain could not start, or a conditional was invalid or wrong. Call sample outside jit for the cause.",
+    "broken": (
+        "The run is void: a chain could not start, or a conditional was invalid or wrong. Call sample outside jit for "
+        "the cause."
+    ),
     "not_finite": "{where} is not finite in some draws. Check the log-density, and what is recorded.",
     "precision": (
         "The log-density is about {value:.2g}, where its float type has too little precision for an accept test. "
         "Subtract a constant inside each term, or use float64 (jax_enable_x64)."
     ),
-    "resolution": "{where} varies by only a few steps of its float type's precision. Subtract its centre, or use float64.",
+    "resolution": (
+        "{where} varies by only a few steps of its float type's precision. Subtract its centre, or use float64."
+    ),
     "edge": (
         "{where} reached the limit of its float type in {value:.0f} chains. The density may be improper or ignore that "
         "leaf: give it a prior. If its mass really is that close to a bound, use float64."
     ),
-    "infinite": "The log-density was +inf at {value:.2%} of proposals. It overflows, or is improper: compute it in log space.",
+    "infinite": (
+        "The log-density was +inf at {value:.2%} of proposals. It overflows, or is improper: compute it in log space."
+    ),
     "divergences": "{value:.2%} of trajectories diverged, so regions of high curvature are being missed. " + _FUNNEL,
     "curvature": "{value:.2%} of trajectories diverged even at quarter steps, so a narrow region is being missed. "
     + _FUNNEL,
     "step_size": "The step size collapsed, so trajectories end before they get anywhere. " + _FUNNEL,
-    "stuck": "{value:.0f} chains are stuck: they accepted no move. Check their starts, and let a warm-up tune the kernel, or widen the proposal's tails.",
+    "stuck": (
+        "{value:.0f} chains are stuck: they accepted no move. Check their starts, and let a warm-up tune the kernel, "
+        "or widen the proposal's tails."
+    ),
     "groups": "Groups of chains disagree on {where}: nested R-hat is {value:.3f}. " + _MODES,
     "chains": "Chains disagree on {where}: split R-hat is {value:.3f}. Raise num_draws or thin. " + _MODES,
-    "too_short": "Chains that share no start need 20 draws to be judged, so R-hat is NaN. Raise num_draws, or use 64 chains or more with a warm-up.",
-    "drift": "The chains are still drifting: {where} moved by {value:.2g} standard deviations. Raise num_warmup, and check that the density is proper.",
-    "tails": "{value:.1%} of the draws lie far out in a heavy tail of {where}, where chains linger. Sample a transform of it with lighter tails.",
+    "too_short": (
+        "Chains that share no start need 20 draws to be judged, so R-hat is NaN. Raise num_draws, or use 64 chains or "
+        "more with a warm-up."
+    ),
+    "drift": (
+        "The chains are still drifting: {where} moved by {value:.2g} standard deviations. Raise num_warmup, and check "
+        "that the density is proper."
+    ),
+    "tails": (
+        "{value:.1%} of the draws lie far out in a heavy tail of {where}, where chains linger. Sample a transform of "
+        "it with lighter tails."
+    ),
     "discarded": (
         "The warm-up discarded chains from a region that may hold mass (log-mass {value:+.1f} against what was kept). "
         "Use jaxmc.parallel_tempering(kernel) or jaxmc.smc."
     ),
-    "round_trips": "Tempering made only {value:.2f} round trips a chain, so modes may have the wrong weights. Raise num_rungs or num_warmup, or give prior=.",
+    "round_trips": (
+        "Tempering made only {value:.2f} round trips a chain, so modes may have the wrong weights. Raise num_rungs or "
+        "num_warmup, or give prior=."
+    ),
     "burn_in": "Burn-in reached its cap of {value:.0f} steps before the chains agreed on {where}. " + _MODES,
 }
 
 NOTES = {
-    "nan": "{value:.0f} proposals had a NaN log-density, and were rejected. Declaring the support with constraints= avoids them.",
+    "nan": (
+        "{value:.0f} proposals had a NaN log-density, and were rejected. Declaring the support with constraints= "
+        "avoids them."
+    ),
     "wall": "{value:.0f} trajectories left the support, and were rejected.",
     "divergent": "{value:.0f} trajectories diverged, and were rejected.",
     "replaced": "The warm-up replaced {value:.0f} lost pilot chains.",

@@ -45,7 +45,7 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
         events[name] = events.get(name, 0) + count.sum(dtype=np.float32)
     xp, chains = namespace(counts), counts.accepted.shape[-1]
     total = steps.astype(np.float32) * chains
-    findings = {
+    findings: Findings = {
         name: Finding.of(events[name] > 0, events[name]) for name in ("nan", "wall", "divergent") if name in events
     }
     findings["broken"] = Finding.of(events.get("invalid", 0) > 0)

@@ -95,8 +95,8 @@ class Run:
             store = store if job.streaming else jax.tree.map(lambda x: x[: job.plan.num_chains], store)
         if is_traced(broken):
             store, last = poison(broken, (store, last))
-        public = jax.device_put((~any_found(findings), verdict.acceptance_rate, rates))
-        return Run(*public, kernel, last, job, causes, state, store, findings, history, num_draws)
+        converged, rate, rates = jax.device_put((~any_found(findings), verdict.acceptance_rate, rates))
+        return Run(converged, rate, rates, kernel, last, job, causes, state, store, findings, history, num_draws)
 
     @property
     def num_warmup(self) -> Any:
@@ -162,7 +162,7 @@ class Run:
         return to_arviz(self._single("to_arviz"))
 
     def plot(self, kind: str = "overview", names: Any = None) -> "Figure":
-        """A figure of the "overview", "trace", "marginal", "pairs" or "convergence" of the entries or leaves `names`."""
+        """The "overview", "trace", "marginal", "pairs" or "convergence" of the entries or leaves `names`."""
         from jaxmc.interop.plots import plot_run
 
         return plot_run(self._single("plot"), kind, names)
@@ -204,7 +204,8 @@ class Run:
     def _single(self, what: str) -> "Run":
         if is_traced(self.converged) or np.ndim(self.converged):
             raise ValueError(
-                f"{what} needs one finished run, outside jit. Take one from vmap with jax.tree.map(lambda x: x[i], run)."
+                f"{what} needs one finished run, outside jit. Take one from vmap with jax.tree.map(lambda x: x[i], "
+                "run)."
             )
         return self
 

@@ -178,8 +178,8 @@ def _check_start(job: Job, kernel: Kernel, value: PyTree, usable: jax.Array, bli
         raise ValueError(complaint(kernel, job.model.target(), value, usable))
     if blind:
         raise ValueError(
-            f"The log-density varies, but its gradient is zero at every start, so {type(kernel).__name__} cannot use it. "
-            "Use jaxmc.random_walk() or jaxmc.slice_sampler()."
+            f"The log-density varies, but its gradient is zero at every start, so {type(kernel).__name__} cannot use "
+            "it. Use jaxmc.random_walk() or jaxmc.slice_sampler()."
         )
     return np.False_
 
@@ -211,8 +211,9 @@ def _draw(
     if happened(verdict.findings["broken"].found):
         names = [name for name, part in chains.counts.ends() if happened(part.invalid().any())]
         raise ValueError(
-            f"The update of {'the kernel' if names[0] is None else f'the block {names[0]!r}'} had no valid draw: its parameters were "
-            "invalid or NaN, every value had log-density -inf, or the draw did not fit the leaf's dtype or constraint."
+            f"The update of {'the kernel' if names[0] is None else f'the block {names[0]!r}'} had no valid draw: its "
+            "parameters were invalid or NaN, every value had log-density -inf, or the draw did not fit the leaf's "
+            "dtype or constraint."
         )
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
     wrong = _audit(job, kernel, chains_last(last), history.words) if job.plan.needs.audit else np.False_

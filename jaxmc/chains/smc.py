@@ -69,8 +69,8 @@ def smc(
     packs, log_weights, broken, reliable = _run(*stopped((Problem(model, law), kernel)), seed(key), count)
     if happened(broken):
         raise ValueError(
-            f"SMC could not reach the posterior in {_MAX_STAGES} stages, or found no prior draw with a finite likelihood. "
-            "Check the log-likelihood for NaN and +inf, and that the prior covers its support."
+            f"SMC could not reach the posterior in {_MAX_STAGES} stages, or found no prior draw with a finite "
+            "likelihood. Check the log-likelihood for NaN and +inf, and that the prior covers its support."
         )
     source = as_draws(model, packs, log_weights, broken, _islands(count))
     return WeightedDraws(

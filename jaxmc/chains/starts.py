@@ -129,4 +129,7 @@ def complaint(kernel: Kernel, target: Target, values: PyTree, usable: jax.Array)
             f"{opening}: the gradient for the leaf '{name}' is not finite. A jnp.where over a NaN branch does that. "
             "Mend it, start elsewhere, or use jaxmc.random_walk(), which needs no gradient."
         )
-    return f"{opening}: the log-density is {height}. Start inside the support, declare it with constraints=, and check the data for NaN."
+    return (
+        f"{opening}: the log-density is {height}. Start inside the support, declare it with constraints=, and check "
+        "the data for NaN."
+    )

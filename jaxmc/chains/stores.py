@@ -50,7 +50,7 @@ def trace_record(record: Any, position: PyTree) -> Traced | None:
 
 @pytree
 class Stored:
-    """A ring of the latest draws: a `(draw, entry, chain)` array for each dtype, in which a draw is one contiguous write."""
+    """A ring of the latest draws: a `(draw, entry, chain)` array for each dtype, so that writes are contiguous."""
 
     packs: tuple[jax.Array, ...]
 

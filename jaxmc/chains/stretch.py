@@ -75,7 +75,7 @@ def prepare(job: Job, kernel: Kernel, state: Any, calibration: Any, slots: int, 
         state = kernel.restart(target, kernel.read(target, state), state)
     counts = jax.eval_shape(_transition, job.model, kernel, Noise.of(jnp.zeros(2, jnp.uint32), lanes).at(0), state)[1]
     chains = Chains(
-        state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), counts), Monitor.empty(*calibration, lanes)
+        state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), counts), Monitor.empty(lanes, *calibration)
     )
     return chains.sharded(job), empty_store(job, slots)
 
@@ -88,7 +88,7 @@ def proceed(
     target, noise = job.model.target(), Noise.of(words, job.plan.lanes).at(clock.stream)
 
     def reset(chains: Chains) -> Chains:
-        monitor = Monitor.empty(chains.monitor.centre, chains.monitor.scale, job.plan.lanes)
+        monitor = Monitor.empty(job.plan.lanes, chains.monitor.centre, chains.monitor.scale)
         return Chains(chains.state, jax.tree.map(jnp.zeros_like, chains.counts), monitor)
 
     def transition(step: jax.Array, carry: Any) -> Any:

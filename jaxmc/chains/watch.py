@@ -18,7 +18,7 @@ _POOLED = 8  # the rows of a larger discrete leaf
 
 @dataclasses.dataclass(frozen=True)
 class Watch:
-    """Rows for a tree: its `free` leaves unconstrained, its other floats, its discrete leaves pooled, the log-density."""
+    """Rows: the `free` leaves unconstrained, other floats, discrete leaves pooled, and the log-density."""
 
     space: Space
     free: tuple[int, ...]
@@ -67,7 +67,7 @@ def _pool(leaf: jax.Array) -> jax.Array:
 
 @pytree
 class Monitor:
-    """Running moments of two scores of each row: log(1 + |z|) with z's sign, and without. Any tail gives them a variance."""
+    """Running moments of each row's log(1 + |z|), with z's sign and without: scores that survive any tail."""
 
     centre: jax.Array
     scale: jax.Array
@@ -85,7 +85,7 @@ class Monitor:
         return centre, jnp.where(scale > 0, scale, 1)
 
     @staticmethod
-    def empty(centre: jax.Array, scale: jax.Array, num_chains: int) -> "Monitor":
+    def empty(num_chains: int, centre: jax.Array, scale: jax.Array) -> "Monitor":
         zeros = jnp.zeros((2, len(centre), num_chains), centre.dtype)
         return Monitor(centre, scale, jnp.zeros(2, centre.dtype), (zeros, zeros), zeros, zeros)
 

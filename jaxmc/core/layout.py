@@ -75,7 +75,7 @@ def leaf_name(path: Any) -> str:
     return name if name and not name[0].isdigit() else f"x.{name}".rstrip(".")
 
 
-def entry_name(name: str, index: tuple[int, ...]) -> str:
+def entry_name(name: str, index: tuple[Any, ...]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 

@@ -122,8 +122,8 @@ def _complaint(error: float, tolerance: float) -> str:
     if math.isinf(error):
         return "The density has no finite integral: it does not decay, or has a pole that is not integrable."
     return (
-        f"InverseCDF cannot resolve this density: the CDF may be off by {error:.2g}, and the tolerance is {tolerance:g}. "
-        "Narrow the bounds, move a peak or a pole to 0 where floats are dense, or use float64."
+        f"InverseCDF cannot resolve this density: the CDF may be off by {error:.2g}, and the tolerance is "
+        f"{tolerance:g}. Narrow the bounds, move a peak or a pole to 0 where floats are dense, or use float64."
     )
 
 
@@ -141,7 +141,7 @@ def _follow(x: jax.Array, lower: jax.Array, upper: jax.Array, still: Any) -> jax
 
 
 def _moved(parts: Any, still: Any, x: jax.Array) -> jax.Array:
-    return parts[0](_follow(x, *parts[1:], still[1:]))
+    return parts[0](_follow(x, parts[1], parts[2], still[1:]))
 
 
 @compiled(brief=True)

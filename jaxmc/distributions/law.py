@@ -34,7 +34,7 @@ class Law:
         fn: Callable[..., Any], inputs: tuple[Any, ...], args: Any, name: str, layout: Layout | None = None
     ) -> "Law":
         """`inputs` is an example of (given, *index). With a `layout`, draws must fit it, and take its dtypes."""
-        families = []
+        families: list[Any] = []
 
         def source(key: jax.Array, *inputs: Any) -> Any:
             distribution = fn(*inputs)

@@ -59,7 +59,7 @@ def _implicit_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _velocity(a: jax.Array, x: jax.Array) -> jax.Array:
-    """-(dF/da) / p at x, for a >= 1, by quadrature in log x over the nearer tail, which can itself be differentiated."""
+    """-(dF/da) / p at x, for a >= 1, by quadrature in log x over the nearer tail: itself differentiable."""
     side = jnp.where(x > a, 1, -1).astype(x.dtype)
     curved = 20 / x + jnp.sqrt(40 / x)
     reach = jax.lax.stop_gradient(jnp.minimum(jnp.where(x > a, jnp.log1p(curved), curved), 20 / jnp.abs(x - a)))

@@ -37,8 +37,8 @@ def importance_sample(
     packs, log_weights, broken, reliable = _draw(stopped(problem), seed(key), whole_number("num_draws", num_draws))
     if happened(broken):
         raise ValueError(
-            "Importance sampling found no usable weights: the log-density is -inf or NaN at every draw, or +inf at one, "
-            "or the proposal's parameters are invalid. Use a proposal that covers the target."
+            "Importance sampling found no usable weights: the log-density is -inf or NaN at every draw, or +inf at "
+            "one, or the proposal's parameters are invalid. Use a proposal that covers the target."
         )
     advice = "Use a proposal with heavier tails, such as that of jaxmc.fit_proposal, or more draws."
     return WeightedDraws(reliable, as_draws(problem.model, packs, log_weights, broken), influence(problem.law), advice)

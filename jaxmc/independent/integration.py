@@ -75,8 +75,8 @@ def integrate(
     estimate = alarmed(_estimate(integrand, edges, law, words, replicates, length, size, sobol), alarm)
     if happened(~estimate.reliable):
         warn(
-            "This integral is unreliable: the integrand was not finite, or zero at every point, or a few points dominate "
-            "it. Narrow the limits around its mass, transform a singularity away, or raise num_points."
+            "This integral is unreliable: the integrand was not finite, or zero at every point, or a few points "
+            "dominate it. Narrow the limits around its mass, transform a singularity away, or raise num_points."
         )
     return estimate
 
@@ -208,4 +208,5 @@ def _estimate(
         for x, v in stopped(list(zip(parts, value, strict=True)))
     ]
     broken = ~jnp.all(integrand.lower <= integrand.upper)
-    return Estimate(*(structure.unflatten(poison(broken, x)) for x in (value, stderr, parts)), reliable & ~broken)
+    value, stderr, parts = (structure.unflatten(poison(broken, x)) for x in (value, stderr, parts))
+    return Estimate(value, stderr, parts, reliable & ~broken)

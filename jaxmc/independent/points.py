@@ -48,7 +48,7 @@ def sobol_block(
 def _reverse(x: jax.Array | np.ndarray) -> jax.Array:
     for width, mask in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0x0000FFFF)):
         x = (x >> _word(width) & _word(mask)) | (x & _word(mask)) << _word(width)
-    return x  # type: ignore[return-value]
+    return x
 
 
 @functools.lru_cache(maxsize=32)

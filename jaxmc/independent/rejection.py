@@ -80,7 +80,7 @@ def rejection_sample(
     constraints: PyTree = None,
     max_proposals: float | None = None,
 ) -> AcceptedDraws:
-    """Draw x from `proposal` g, and keep it with probability f(x) / (M g(x)), until there are `num_draws` (von Neumann 1951).
+    """Draw x from `proposal` g, and keep it with probability f(x) / (M g(x)) (von Neumann 1951).
 
     f is exp(`logdensity(x, *args)`), and `log_bound` is log M. A bound that is seen to be too low is an error. With
     none, one is searched for, and sampling starts again if a proposal exceeds it. A job that would need more than
@@ -103,14 +103,15 @@ def rejection_sample(
         raise ValueError("The proposal gave draws that are not finite: check its parameters.")
     if happened(exceeded):
         raise ValueError(
-            f"log_bound = {float(bound):.6g} is too low: logdensity - proposal.log_prob reaches {float(needed):.6g}, so the bound "
-            "must be at least that. Leave it out to have one found. If that is huge, the proposal's tails are too light."
+            f"log_bound = {float(bound):.6g} is too low: logdensity - proposal.log_prob reaches {float(needed):.6g}, "
+            "so the bound must be at least that. Leave it out to have one found. If that is huge, the proposal's "
+            "tails are too light."
         )
     if happened(slow):
         raise ValueError(
-            f"The acceptance rate is about {float(rate):.2g} with log_bound = {float(bound):.6g}, so {count:,} draws would take over "
-            f"{limit:.2g} proposals. The bound is too loose, or the proposal misses the target or has lighter tails. Use "
-            "a closer and heavier-tailed proposal, or jaxmc.sample, or raise max_proposals."
+            f"The acceptance rate is about {float(rate):.2g} with log_bound = {float(bound):.6g}, so {count:,} draws "
+            f"would take over {limit:.2g} proposals. The bound is too loose, or the proposal misses the target or has "
+            "lighter tails. Use a closer and heavier-tailed proposal, or jaxmc.sample, or raise max_proposals."
         )
     return AcceptedDraws(
         rate, bound, as_draws(problem.model, packs, None, broken), Estimate.of(value, replicates, ~broken)

@@ -76,7 +76,7 @@ def _bins(x: np.ndarray, count: int) -> np.ndarray:
 
 
 def _marginal(ax: Axes, x: np.ndarray) -> None:
-    ax.hist(x.ravel(), _bins(x, 60), density=True, histtype="stepfilled", color="C0", alpha=0.7)
+    ax.hist(x.ravel(), _bins(x, 60).tolist(), density=True, histtype="stepfilled", color="C0", alpha=0.7)
     ax.set(title="marginal", yticks=[])
 
 

@@ -148,7 +148,7 @@ class Kernel:
         return jnp.isfinite(self.height(target, state)) & finite_chains(state)
 
     def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
-        """A step from a bare value, with no cache to go stale. Two values take a coupled step, so that they can meet."""
+        """A step from a bare value, with no cache to go stale. Two values take a coupled step, and may meet."""
         if len(values) == 2:
             return self.couple(noise, targets, values)
         state, info = self.advance(noise, targets[0], self.start(targets[0], values[0]))

@@ -56,8 +56,8 @@ class Conditional(Kernel):
         if target.joint is None or self.collapsed:
             return {}
         message = (
-            f"The conditional of {self.name} does not match the joint log-density: their differences between two values "
-            "disagree. Check its derivation, its prior constants, and rate against scale. If it deliberately "
+            f"The conditional of {self.name} does not match the joint log-density: their differences between two "
+            "values disagree. Check its derivation, its prior constants, and rate against scale. If it deliberately "
             "integrates other blocks out, pass collapsed=True."
         )
         return {message: disagrees(noise, self.law, target, value)}

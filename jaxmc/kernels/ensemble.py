@@ -20,7 +20,7 @@ from jaxmc.kernels.random_walk import RandomWalk
 
 
 def ensemble(stretch: float = 0.2) -> Kernel:
-    """Stretch moves (Goodman and Weare 2010) for a share `stretch` of the steps, else differential evolution (ter Braak 2006).
+    """Differential evolution (ter Braak 2006), and for a share `stretch` the stretch move (Goodman and Weare 2010).
 
     The chains are cut into independent ensembles, and each half of one moves by the positions of the other half.
     Error bars come from whole ensembles. The pilots find the target by a random walk. It needs a population of at

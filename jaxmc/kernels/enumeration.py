@@ -41,7 +41,8 @@ class Enumeration(Kernel):
         if layout.shapes != (self.values.shape[1:],):
             raise ValueError(
                 f"enumeration updates one variable of shape {self.values.shape[1:]}, but {setting.name} has "
-                f"{dict(zip(layout.names, layout.shapes, strict=True))}. Give each leaf a block, and use coordinatewise for an array."
+                f"{dict(zip(layout.names, layout.shapes, strict=True))}. Give each leaf a block, and use "
+                "coordinatewise for an array."
             )
         dtype = layout.dtypes[0]
         if not (is_traced(self.values) or jnp.issubdtype(dtype, jnp.floating)):

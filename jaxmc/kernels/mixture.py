@@ -59,7 +59,7 @@ class Cycle(Kernel):
         volumes = [kernel.log_volume() for kernel in self.kernels]
         if self.names is None or any(volume is None for volume in volumes):
             return None
-        return functools.reduce(jnp.add, volumes)  # type: ignore[arg-type]
+        return functools.reduce(jnp.add, volumes)
 
     def _gather(self, parts: list[Info], shares: Sequence[Any]) -> Info:
         def mean(values: Iterable[jax.Array]) -> Any:

@@ -51,7 +51,7 @@ def elliptical_slice(prior: Any) -> Kernel:
 def shrink(
     noise: Noise, current: T, at: Callable[[jax.Array], tuple[T, jax.Array]], width: Any, dtype: Any
 ) -> tuple[T, Info]:
-    """Shrink a bracket, placed at random about t = 0, until `at(t)`, a state and its log-ratio to `current`, is in the slice.
+    """Shrink a random bracket about t = 0 until `at(t)`, a state and its log-ratio to `current`, is in the slice.
 
     The acceptance probability that is reported is whether the first try was.
     """

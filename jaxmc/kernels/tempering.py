@@ -22,7 +22,7 @@ from jaxmc.tuning.schedule import Phase
 
 
 def parallel_tempering(kernel: Kernel, *, num_rungs: int = 16, prior: Any = None) -> Kernel:
-    """Run `kernel` on reference^(1 - b) * target^b for b from 0 to 1, swapping even and odd pairs in turn (Syed et al. 2022).
+    """Run `kernel` on reference^(1 - b) * target^b for b from 0 to 1, with even-odd swaps (Syed et al. 2022).
 
     The reference is a wide Gaussian about the pilots. Given the `prior`, a distribution of the position, it is that,
     so only the likelihood is tempered; the target is still the full joint. The warm-up spaces the rungs so that all

@@ -71,7 +71,7 @@ def subdued(*differences: jax.Array) -> tuple[list[jax.Array], jax.Array]:
 
 @pytree
 class Scatter:
-    """Sums of squares in the whitened frame since the last fit: of positions, and then of gradients if there are any."""
+    """Sums of squares in the whitened frame since the last fit: of positions, and then of any gradients."""
 
     squares: jax.Array
     count: jax.Array

@@ -36,7 +36,7 @@ class Schedule:
     discards: Discards
 
     @staticmethod
-    def start(pace: Any, search: Any, refinement: Any, rows: jax.Array) -> "Schedule":
+    def start(rows: jax.Array, pace: Any, search: Any, refinement: Any) -> "Schedule":
         """The last of the `rows` is the log-density."""
         zero, unknown = jnp.int32(0), jnp.full((3, len(rows)), jnp.nan, rows.dtype)
         discards = Discards(zero, jnp.array(-jnp.inf, rows.dtype))

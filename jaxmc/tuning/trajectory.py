@@ -55,14 +55,15 @@ class Reach:
         # Even chains find the direction and odd ones measure it, or in many dimensions noise would pass for variance.
         projection, odd = matmul(self.direction, x), np.arange(x.shape[1]) % 2 == 1
         variance = 2 * jnp.sum(projection**2, where=odd) / count
-        direction = 3 * variance * self.direction + 2 * matmul(x, jnp.where(odd, 0, projection)) / count
+        direction = 3 * self.direction + matmul(x, jnp.where(odd, 0, projection)) / jnp.sum(projection**2) * 2
         if brief:
             variance = jnp.minimum(variance, 1.5 * len(g) * count / jnp.sum(g**2))
+        variance = jnp.clip(variance, 1e-6, 1e6)
         new = Reach(
             direction / jnp.linalg.norm(direction),
             self.variance * (variance / self.variance) ** jnp.where(searching, 0.5, 0.15).astype(x.dtype),
             jnp.where(searching, 1, jnp.minimum(self.share * jnp.exp(0.3 - walls.mean(dtype=x.dtype)), 1)),
             jnp.where(searching, 0, 0.94 * self.rough + 0.06 * rough.mean(dtype=x.dtype)),
         )
-        sound = jnp.isfinite(new.direction).all() & (new.variance > 0) & jnp.isfinite(new.variance)
+        sound = (jnp.linalg.norm(new.direction) > 0.5) & jnp.isfinite(new.variance)
         return jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, self)
