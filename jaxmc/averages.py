@@ -93,7 +93,7 @@ def _respond(model: Model | None, points: PyTree) -> tuple[PyTree, Any]:
 def _integrand(parameters: tuple[Model | None, Traced], still: Any, point: PyTree) -> PyTree:
     model, f = parameters
     if model is None or model.density is None:
-        return f(point)
+        return None, f(point)
     point = take_chains(model.space.follow(repeat_chains(point, 1), still[0].space)[0], 0)
     return model.density(point), f(point)
 
@@ -178,7 +178,9 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
     extremes = (jax.tree.map(jnp.zeros_like, values),) * 2 if weighted else None
     (totals, extremes), _ = jax.lax.scan(add, (totals, extremes), jnp.arange(blocks, dtype=jnp.int32))
     totals = jax.tree.map(lambda t: draws.groups.sum(t).reshape(*t.shape[:-2], -1), totals)
-    heavy = None if extremes is None else any_heavy(extremes[0], extremes[1], 0.5, 2)
+    heavy: Any = None if extremes is None else any_heavy(extremes[0], extremes[1], 0.5, 2)
+    if weighted and not centred and jax.tree.leaves(values):  # no draw hit the event
+        heavy |= ~jnp.array([x.any() for x in jax.tree.leaves(extremes)]).any()
     return _Sums(totals[0], totals[1], totals[2], centre, top + vanish(base), heavy)
 
 

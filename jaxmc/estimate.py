@@ -18,7 +18,8 @@ class Estimate:
     """A Monte Carlo estimate. `value` and `stderr` are pytrees of the same shape.
 
     `replicates` has one more leading axis, of independent estimates whose spread gives `stderr`. `value` and
-    `replicates` are differentiable. `reliable` is false when the error bar itself should not be trusted.
+    `replicates` are differentiable. `reliable` is false if a check failed: for a run, `converged`; for weighted draws
+    and integrals, that no few terms dominate.
 
     >>> estimate = jaxmc.integrate(key, jnp.sin, 0.0, jnp.pi, 4096)
     >>> bool(abs(estimate.value - 2) < 4 * estimate.stderr + 1e-6)
@@ -80,6 +81,7 @@ def gradient(fn: Callable[..., Estimate], argnums: int = 0) -> Callable[..., Est
 
         few = sum(np.size(leaf) for leaf in jax.tree.leaves(args[argnums])) <= 64  # there are about as many replicates
         (value, replicates), reliable = (jax.jacfwd if few else jax.jacrev)(parts, argnums, has_aux=True)(*args)
-        return Estimate.of(value, replicates, reliable)
+        finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(value)]).all()
+        return Estimate.of(value, replicates, reliable & finite)
 
     return derivative

@@ -188,3 +188,38 @@ def test_there_is_no_tape_through_the_chain():
         return sum(leaf.size for leaf in jax.tree.leaves(pullback))
 
     assert residuals(num_warmup=10**5, thin=1000) == residuals()
+
+
+def weighted(target, proposal, **options):
+    return jaxmc.importance_sample(key(), target, proposal, 20_000, **options)
+
+
+def test_a_kink_allows_one_derivative_and_refuses_the_second():
+    def log_z(m):
+        return weighted(lambda x: -jnp.abs(x - m), dist.StudentT(3.0)).log_normalizer
+
+    assert_covers(jaxmc.gradient(log_z)(0.3), 0, 0.02)
+    with pytest.raises(ValueError, match="kink"):
+        jax.hessian(lambda m: log_z(m).value)(0.3)
+
+
+def test_a_jump_is_found_far_from_zero_and_beside_other_constraints():
+    with pytest.raises(ValueError, match="jumps"):
+        jax.grad(
+            lambda m: (
+                weighted(lambda x: normal(x - m), dist.StudentT(3.0, 100.0)).expectation(lambda x: x > m + 0.5).value
+            )
+        )(100.0)
+    with pytest.raises(ValueError, match="jumps"):
+        jax.grad(
+            lambda b: (
+                weighted(jnp.zeros_like, dist.Uniform(0.0, b), constraints=constraints.positive).expectation().value
+            )
+        )(1.0)
+
+
+def test_a_small_coefficient_of_a_smooth_function_is_not_taken_for_a_jump():
+    slope = jaxmc.gradient(
+        lambda a: weighted(lambda x: -x / 10, dist.Exponential(0.08)).expectation(lambda x: jnp.log1p(a * x))
+    )
+    assert_covers(slope(0.1), 4.0365, 0.05)  # 10 (1 - e E1(1))

@@ -1,5 +1,6 @@
 """Saving a run as it goes, and picking it up again. The format is described in docs/long-runs.md."""
 
+import re
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from jaxmc.chains.devices import agreed, spans_processes, to_host
 from jaxmc.chains.identity import difference
 from jaxmc.chains.shelf import Shelf
 from jaxmc.core.traced import Traced
+
+_PARTS = {"identity", "pilots", "burn_in", "chains", "clock", "moments"}
 
 
 class Checkpoint:
@@ -23,6 +26,9 @@ class Checkpoint:
                 f"The checkpoint {path} belongs to another run, which differs in its {other}. Repeat the call that "
                 "wrote it, or choose another path."
             )
+        stages = {name for name in self._names if not re.fullmatch(r"draws/\d{10}", name)}
+        if not stages <= _PARTS or (len(stages) < len(self._names) and "clock" not in stages):
+            raise self._archive.damaged(f"it holds {sorted(stages)}")
         agreed(0, mesh)  # nobody writes until everybody has read
         if not self._names:
             self._write({"identity": identity})

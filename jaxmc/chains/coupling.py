@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.averages import as_float_tree
+from jaxmc.chains.pairs import Pairs, run_pairs
+from jaxmc.chains.pilots import audit
 from jaxmc.chains.starts import Starts, complaint
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, warn, whole_number
 from jaxmc.core.groups import Groups
-from jaxmc.core.noise import Noise, seed
+from jaxmc.core.noise import seed
 from jaxmc.core.positions import make_space
 from jaxmc.core.target import Model
-from jaxmc.core.traced import Traced, as_args, trace
-from jaxmc.core.tree import PyTree, all_per_chain, poison, pytree, where
+from jaxmc.core.traced import as_args, trace
+from jaxmc.core.tree import PyTree, chains_first, poison, pytree
 from jaxmc.estimate import Estimate
 from jaxmc.kernels.base import Kernel, Setting, check_kernel
 
@@ -91,12 +93,22 @@ def couple(
     model = Model.of(logdensity, make_space(starts.example(), constraints), args)
     traced = trace(lambda x: as_float_tree(x if f is None else f(x)), model.space.layout.example())
     inputs = model, kernel.bind(Setting.of(model, args, count)), starts, traced
-    given = np.int32(0 if lag is None else whole_number("lag", lag))
-    result, values, usable, invalid = _couple(*stopped(inputs), words, given, tolerance, count, max_steps)
-    if happened(~usable):
-        raise ValueError(complaint(stopped(inputs[1]), stopped(model).target(), values, usable))
-    if happened(invalid):
+    model, kernel, starts, traced = stopped(inputs)
+    pairs = run_pairs(
+        model,
+        kernel,
+        starts,
+        traced,
+        words,
+        np.int32(0 if lag is None else whole_number("lag", lag)),
+        np.int32(max_steps),
+        count,
+    )
+    if happened(~pairs.usable):
+        raise ValueError(complaint(kernel, model.target(), pairs.behind, pairs.usable))
+    if happened(pairs.invalid):
         raise ValueError("A conditional had no valid draw: its parameters were invalid or NaN.")
+    result = _conclude(pairs, audit(model, kernel, pairs.ahead, words), tolerance, max_steps)
     if happened(result.num_unmet > 0):
         warn(
             f"{result.num_unmet} of {count} pairs did not meet in {max_steps} steps, so the bound and the estimate are "
@@ -105,90 +117,17 @@ def couple(
     return refuse_gradient(result, influence(inputs), _NO_GRADIENT)
 
 
-@compiled(static=(7, 8))
-def _couple(
-    model: Model,
-    kernel: Kernel,
-    starts: Starts,
-    f: Traced,
-    words: jax.Array,
-    given: jax.Array,
-    tolerance: Any,
-    count: int,
-    max_steps: int,
-) -> Any:
-    target, root = model.target(), Noise.of(words, count)
+@compiled(brief=True, static=(3,))
+def _conclude(pairs: Pairs, wrong: jax.Array, tolerance: Any, max_steps: int) -> Coupling:
+    times = jnp.where(pairs.times > max_steps, -1, pairs.times)
+    broken = jnp.any(times < 0) | pairs.invalid | wrong
 
-    def pairs(lag: jax.Array, turn: jax.Array) -> Any:
-        """Meeting times, and the estimator that averages steps `lag` to 3 `lag`."""
-        noise, first, last = root.at(turn), lag, 3 * lag
-        (_, x, usable), (_, y, also) = (starts.place(noise[name], kernel, target) for name in "xy")
+    def bound_at(step: jax.Array) -> jax.Array:
+        return jnp.minimum(jnp.mean(jnp.maximum(-((step - times) // pairs.lag), 0)), 1)
 
-        def step(carry: Any) -> Any:
-            t, x, y, times, sums, invalid = carry
-            (x, moved), info = kernel.move(noise["move"].at(t), (target, target), (x, y))
-            t += 1
-            y = where(times >= 0, x, where(t > lag, moved, y))
-            equal = jnp.stack([all_per_chain(a == b) for a, b in zip(*map(jax.tree.leaves, (x, y)), strict=True)]).all(
-                0
-            )
-            times = jnp.where((times < 0) & equal & (t >= lag), t - lag, times)
-            weight = jnp.where(t >= first + lag, (t - first) // lag + -jnp.maximum(lag, t - last) // lag + 1, 0)
-            inside = (t >= first) & (t <= last)
-            sums = jax.tree.map(
-                lambda s, a, b: s + jnp.where(inside, a, 0) + jnp.where(weight > 0, weight * (a - b), 0),
-                sums,
-                *map(f.over_chains, (x, y)),
-            )
-            return t, x, y, times, sums, invalid | info.invalid().any()
-
-        def going(c: Any) -> jax.Array:
-            return ((c[0] < last) | ((c[3] < 0).any() & (c[0] < lag + max_steps))) & (usable & also).all() & ~c[5]
-
-        zeros = jax.tree.map(lambda leaf: jnp.zeros((*leaf.shape, count), leaf.dtype), f.output)
-        *_, times, sums, invalid = jax.lax.while_loop(
-            going, step, (jnp.int32(0), x, y, jnp.full(count, -1, jnp.int32), zeros, jnp.array(False))
-        )
-        return (
-            lag,
-            times,
-            jax.tree.map(lambda s: s / (last - first + 1), sums),
-            where(usable, y, x),
-            usable & also,
-            invalid,
-        )
-
-    def rerun(turn: jax.Array, previous: Any) -> Any:
-        """A short lag gives a loose bound, so the lag grows until nine meetings in ten take less."""
-        times = jnp.where(previous[1] < 0, max_steps, previous[1])
-        return pairs(
-            jnp.where(given > 0, given, jnp.clip(2 * jnp.sort(times)[9 * count // 10], 2 * previous[0], max_steps)),
-            turn,
-        )
-
-    def short(carry: Any) -> jax.Array:
-        turn, (lag, times, *_) = carry
-        covered = (jnp.mean(times > lag) < 0.1) | (times < 0).any() | (lag >= max_steps)
-        return (turn == 0) | ((given == 0) & ((turn == 1) | ~covered) & (times >= 0).all())
-
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(pairs, given, given))
-    begin = jnp.int32(0), (jnp.int32(4), *nothing[1:])
-    _, (lag, times, sums, values, usable, invalid) = jax.lax.while_loop(short, lambda c: (c[0] + 1, rerun(*c)), begin)
-    unmet = jnp.sum(times < 0)
-    broken = (unmet > 0) | invalid
-    bound = jax.lax.map(
-        lambda t: jnp.mean(jnp.maximum(-((t - times) // lag), 0)), jnp.arange(max_steps + 1), batch_size=64
-    )
-    bound = poison(broken, jnp.minimum(bound, 1))
-    groups = Groups(count, min(count, 64))
-    value, parts = (
-        jax.tree.map(lambda s: s.mean(-1), sums),
-        jax.tree.map(lambda s: jnp.moveaxis(groups.mean(s), -1, 0), sums),
-    )
-    estimate = Estimate.of(*poison(broken, (value, parts)), ~broken)
-    return (
-        Coupling(bound, jnp.where(broken, -1, jnp.argmax(bound <= tolerance)), times, unmet, lag, estimate),
-        values,
-        usable,
-        invalid,
-    )
+    bound = poison(broken, jax.lax.map(bound_at, jnp.arange(max_steps + 1), batch_size=64))
+    groups = Groups(len(times), min(len(times), 64))
+    value = jax.tree.map(lambda x: x.mean(-1), pairs.estimates)
+    estimate = Estimate.of(*poison(broken, (value, chains_first(jax.tree.map(groups.mean, pairs.estimates)))), ~broken)
+    burn_in = jnp.where(broken, -1, jnp.argmax(bound <= tolerance))
+    return Coupling(bound, burn_in, times, jnp.sum(times < 0), pairs.lag, estimate)

@@ -42,9 +42,7 @@ class Traceable:
             chains, burn = carry
             # Without the store: under vmap, a loop whose length varies would copy it at every step.
             chains = proceed(self.job, kernel, chains, None, self.words, burn.clock, burn.clock.length)[0]
-            return chains, burn.after(
-                self.job.plan, judge(self.job, kernel, chains, burn.clock, np.int32(0))[0], *bounds
-            )
+            return chains, burn.after(self.job.plan, judge(self.job, kernel, chains, burn.clock)[0], *bounds)
 
         chains, burn = jax.lax.while_loop(lambda carry: ~carry[1].over, one_round, (chains, burn))
         return chains, store, burn
@@ -91,7 +89,7 @@ class Chunked(Traceable):
             chains, store, clock = self._chunk("burn-in", kernel, chains, store, burn.clock, burn.clock.length)
             burn = dataclasses.replace(burn, clock=clock)
             if clock.step == clock.length:
-                verdict = judge(self.job, kernel, chains, clock, np.int32(0))[0]
+                verdict = judge(self.job, kernel, chains, clock)[0]
                 burn = burn.after(self.job.plan, verdict, *bounds)
             self._save({"chains": chains, "burn_in": burn})
         self._hold("burn_in", burn)

@@ -5,6 +5,7 @@ import math
 
 from jax.sharding import Mesh
 
+from jaxmc.chains.starts import continuous_leaves
 from jaxmc.chains.watch import Watch
 from jaxmc.core.groups import Groups
 from jaxmc.core.layout import Layout
@@ -12,7 +13,7 @@ from jaxmc.core.space import Space
 from jaxmc.core.target import Model
 from jaxmc.core.traced import Traced
 from jaxmc.core.tree import PyTree, pytree, static
-from jaxmc.kernels.base import Needs
+from jaxmc.kernels.base import Kernel, Needs
 
 _GROUPS, _LEAST_REPLICATES = 64, 16
 
@@ -23,20 +24,31 @@ class Plan:
     lanes: int  # the chains that are run: a multiple of the devices
     pilots: int
     starts: int  # chain c is a clone of pilot c % starts, or with 0 has a start of its own
-    continuous: tuple[int, ...]
+    own_starts: bool  # given by the user
+    continuous: tuple[int, ...]  # leaves
+    rejecting: tuple[int, ...]  # leaves whose kernel may leave them where they are
     needs: Needs
     mesh: Mesh | None
 
     @staticmethod
-    def of(
-        num_chains: int, continuous: tuple[int, ...], needs: Needs, mesh: Mesh | None, warm: bool, own_starts: bool
-    ) -> "Plan":
-        lanes, company = lanes_for(num_chains, mesh), needs.company
+    def of(kernel: Kernel, space: Space, num_chains: int, mesh: Mesh | None, warm: bool, own_starts: bool) -> "Plan":
+        lanes, needs = lanes_for(num_chains, mesh), kernel.needs()
         # An ensemble is cloned whole, so that its walkers are distinct.
-        starts = min(max(_GROUPS // company, 1), lanes // 4 // company) * company
-        if own_starts or not warm or starts < 16:
-            return Plan(num_chains, lanes, max(lanes, needs.pilots) if warm else lanes, 0, continuous, needs, mesh)
-        return Plan(num_chains, lanes, max(starts, needs.pilots), starts, continuous, needs, mesh)
+        starts = min(max(_GROUPS // needs.company, 1), lanes // 4 // needs.company) * needs.company
+        starts = starts if warm and starts >= 16 and not own_starts else 0
+        pilots = max(starts or lanes, needs.pilots) if warm else lanes
+        rejecting = tuple(sorted(kernel.leaves_under(lambda part: part.may_reject, space.numbered())))
+        return Plan(
+            num_chains,
+            lanes,
+            pilots,
+            starts,
+            own_starts,
+            continuous_leaves(kernel, space.layout),
+            rejecting,
+            needs,
+            mesh,
+        )
 
     @property
     def replicates(self) -> Groups:

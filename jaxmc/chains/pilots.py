@@ -12,6 +12,7 @@ from jaxmc.chains.report import Finding, Findings
 from jaxmc.chains.starts import Starts
 from jaxmc.chains.watch import Monitor
 from jaxmc.core.compiled import compiled
+from jaxmc.core.errors import happened, is_traced
 from jaxmc.core.noise import Noise
 from jaxmc.core.target import Model
 from jaxmc.core.tree import PyTree, count_chains, pytree, take_chains
@@ -68,7 +69,7 @@ def tune(job: Job, pilots: Pilots, words: jax.Array, budget: jax.Array) -> Pilot
         def look() -> tuple[jax.Array, jax.Array | None]:
             return watch.rows(kernel.read(target, state), kernel.height(target, state)), kernel.log_volume()
 
-        schedule, phase = pilots.schedule.tick(now["cull"], look, grain, target.space.dimension)
+        schedule, phase = pilots.schedule.tick(now["cull"], look, grain)
         state = state if kernel.log_volume() is None else take_chains(state, phase.parents)
         return Pilots(kernel.update(info, phase), state, schedule)
 
@@ -91,14 +92,35 @@ def release(job: Job, pilots: Pilots) -> tuple[Kernel, Any, Any, Findings]:
                 "replaced": Finding.of(discards.count > 0, discards.count),
             }
         kernel = kernel.freeze()
-    state = take_chains(state, jnp.arange(plan.lanes) % plan.starts if plan.starts else slice(plan.lanes))
+    kept = jnp.arange(plan.starts or plan.lanes)
+    if len(kept) < min(plan.pilots, 64) and not plan.own_starts:
+        rows = job.position_watch.rows(kernel.read(target, state), kernel.height(target, state))
+        kept = kept.at[:4].set(_far_apart(rows, min(len(kept), 4)))
+    state = take_chains(
+        state, kept[jnp.arange(plan.lanes) % len(kept)] if plan.pilots != plan.lanes or plan.starts else slice(None)
+    )
     kernel, calibration, findings = shard((kernel, calibration, findings), plan.mesh, None)
     return kernel, shard(state, plan.mesh), calibration, findings
 
 
-def audit(model: Model, kernel: Kernel, value: PyTree, words: jax.Array) -> dict[str, jax.Array]:
-    """`kernel.audit` on a few chains."""
-    return _audit(model, kernel, _few(value), words)
+def _far_apart(rows: jax.Array, count: int) -> jax.Array:
+    """Pilots, each the furthest from those before it, so that a few chains keep every mode that the pilots found."""
+    gaps = jnp.sort(jnp.abs(rows - jnp.roll(rows, 1, -1)), -1)[:, rows.shape[1] // 4, None]  # within a mode
+    rows = jnp.where(gaps > 0, rows / gaps, rows)
+    chosen, nearest = [jnp.int32(0)], jnp.inf
+    for _ in range(count - 1):
+        nearest = jnp.minimum(nearest, jnp.sum((rows - rows[:, chosen[-1], None]) ** 2, 0))
+        chosen.append(jnp.argmax(nearest).astype(jnp.int32))
+    return jnp.stack(chosen)
+
+
+def audit(model: Model, kernel: Kernel, value: PyTree, words: jax.Array) -> Any:
+    """Raise what `kernel.audit` finds in a few chains. Under a trace, return whether it found anything."""
+    faults = _audit(model, kernel, _few(value), words) if kernel.needs().audit else {}
+    for message, flag in faults.items():
+        if happened(flag):
+            raise ValueError(message)
+    return jnp.array(list(faults.values())).any() if is_traced(faults) else np.False_
 
 
 @compiled(brief=True)

@@ -33,7 +33,10 @@ PROBLEMS = {
     "infinite": (
         "The log-density was +inf at {value:.2%} of proposals. It overflows, or is improper: compute it in log space."
     ),
-    "divergences": "{value:.2%} of trajectories diverged, so regions of high curvature are being missed. " + _FUNNEL,
+    "divergences": (
+        "{value:.2%} of trajectories diverged, so regions of high curvature are being missed. From mala, try hmc. "
+    )
+    + _FUNNEL,
     "curvature": "{value:.2%} of trajectories diverged even at quarter steps, so a narrow region is being missed. "
     + _FUNNEL,
     "step_size": "The step size collapsed, so trajectories end before they get anywhere. " + _FUNNEL,
@@ -41,12 +44,17 @@ PROBLEMS = {
         "{value:.0f} chains are stuck: they accepted no move. Check their starts, and let a warm-up tune the kernel, "
         "or widen the proposal's tails."
     ),
+    "constant": (
+        "Some entry of {where} has one value in every chain: it never moved. Check that the proposal changes it, and "
+        "is accepted."
+    ),
     "groups": "Groups of chains disagree on {where}: nested R-hat is {value:.3f}. " + _MODES,
     "chains": "Chains disagree on {where}: split R-hat is {value:.3f}. Raise num_draws or thin. " + _MODES,
     "too_short": (
         "Chains that share no start need 20 draws to be judged, so R-hat is NaN. Raise num_draws, or use 64 chains or "
         "more with a warm-up."
     ),
+    "new_args": "The target has changed, and it takes 20 draws to see whether the chains have followed it.",
     "drift": (
         "The chains are still drifting: {where} moved by {value:.2g} standard deviations. Raise num_warmup, and check "
         "that the density is proper."
@@ -60,8 +68,8 @@ PROBLEMS = {
         "Use jaxmc.parallel_tempering(kernel) or jaxmc.smc."
     ),
     "round_trips": (
-        "Tempering made only {value:.2f} round trips a chain, so modes may have the wrong weights. Raise num_rungs or "
-        "num_warmup, or give prior=."
+        "Tempering makes too few round trips: {value:.0%} of the draws have never been at the hottest rung, so modes "
+        "may have the wrong weights. Raise num_rungs or max_warmup, or give prior=."
     ),
     "burn_in": "Burn-in reached its cap of {value:.0f} steps before the chains agreed on {where}. " + _MODES,
 }
@@ -73,6 +81,7 @@ NOTES = {
     ),
     "wall": "{value:.0f} trajectories left the support, and were rejected.",
     "divergent": "{value:.0f} trajectories diverged, and were rejected.",
+    "trips": "Tempering made {value:.2g} round trips in each chain.",
     "replaced": "The warm-up replaced {value:.0f} lost pilot chains.",
 }
 

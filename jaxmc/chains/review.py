@@ -11,7 +11,7 @@ from jaxmc.chains.job import Job
 from jaxmc.chains.report import Finding, Findings
 from jaxmc.chains.watch import Monitor
 from jaxmc.core.groups import Groups
-from jaxmc.core.tree import PyTree, all_per_chain, namespace
+from jaxmc.core.tree import PyTree, all_per_chain, is_float, namespace
 from jaxmc.kernels.info import Info
 
 
@@ -38,8 +38,8 @@ def of_mixing(job: Job, monitor: Monitor) -> Findings:
     return findings
 
 
-def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool) -> Findings:
-    """From the totals over `steps` transitions, of a `history` of that many in all."""
+def of_events(counts: Info, steps: jax.Array) -> Findings:
+    """From the totals over `steps` transitions."""
     events: dict[str, Any] = {}
     for name, count in counts.all_events():
         events[name] = events.get(name, 0) + count.sum(dtype=np.float32)
@@ -61,14 +61,13 @@ def of_events(counts: Info, steps: jax.Array, history: jax.Array, floating: bool
     if "cramped" in events:
         findings["step_size"] = Finding.of(events["cramped"] > 0.5 * total)
     if "round_trip" in events:
-        trips = events["round_trip"] / total * history
-        findings["round_trips"] = Finding.of(trips < 1, trips)
+        findings["trips"] = Finding.of(True, events["round_trip"] / chains)
+        findings["round_trips"] = Finding.of(events["never_hot"] > 0.02 * total, events["never_hot"] / total)
 
     # A chain is stuck if it accepted nothing where the others' rate promised plenty, or if nothing ever moved.
     stuck = (counts.accepted.sum() == 0) & (total >= 200) & xp.ones(chains, bool)
     for _, part in counts.ends():
         stuck |= (part.accepted == 0) & (part.accepted.mean() >= 20)
-        stuck |= floating & (part.accepted.sum() == 0) & (total - xp.sum(part.events.get("skipped", 0)) >= 200)
     findings["stuck"] = Finding.of(stuck.sum() > chains / 2048, stuck.sum())
     return findings
 
@@ -91,6 +90,17 @@ def of_floats(job: Job, value: PyTree, height: jax.Array) -> Findings:
     if job.plan.needs.density:
         size = jnp.abs(height).mean()
         findings["precision"] = Finding.of(size * jnp.finfo(height.dtype).eps > 0.125, size)
+    space = job.model.space
+    moving = [
+        i
+        for i in job.plan.rejecting
+        if is_float(jax.tree.leaves(value)[i]) and getattr(space.constraints[i], "elementwise", True)
+    ]
+    if moving and len(height) > 1:
+        rows = [
+            jnp.all(leaf == leaf[..., :1], -1).any() & (i in moving) for i, leaf in enumerate(jax.tree.leaves(value))
+        ]
+        findings["constant"] = Finding.of(jnp.stack(rows).any(), row=jnp.stack(rows).argmax())
     if job.plan.continuous:
         part = job.model.space.part(list(job.plan.continuous))
         free, limits = part.space.unconstrain(part.get(value)), jnp.finfo(part.space.dtype)

@@ -211,6 +211,8 @@ class Run:
 
     def _say(self, table: dict[str, str]) -> dict[str, str]:
         def label(name: str, row: int) -> str:
+            if name == "constant":
+                return f"'{self.job.model.space.layout.names[row]}'"
             return (self.job.position_watch if name in ("edge", "resolution") else self.job.watch).label(row)
 
         return sentences(self._single("A report").findings, table, label)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.chains import pilots
+from jaxmc.chains.agreement import LEAST_SPLIT
 from jaxmc.chains.burn_in import BurnIn
 from jaxmc.chains.checkpoint import Checkpoint
 from jaxmc.chains.devices import as_mesh, to_host
@@ -20,7 +20,7 @@ from jaxmc.chains.job import Job, Plan, lanes_for
 from jaxmc.chains.pacing import Pacer
 from jaxmc.chains.report import Finding
 from jaxmc.chains.run import History, Run
-from jaxmc.chains.starts import Starts, complaint, continuous_leaves
+from jaxmc.chains.starts import Starts, complaint
 from jaxmc.chains.stores import Streaming, check_room, trace_record
 from jaxmc.chains.stretch import Chains, Clock, prepare
 from jaxmc.chains.verdict import judge
@@ -89,8 +89,7 @@ def sample(
     space = make_space(starts.example(), constraints)
     model = Model.of(logdensity, space, args, 1 if mesh is None else mesh.size)
     kernel = kernel.bind(Setting.of(model, args, lanes_for(num_chains, mesh)))
-    continuous = continuous_leaves(kernel, space.layout)
-    plan = Plan.of(num_chains, continuous, kernel.needs(), mesh, num_warmup != 0, starts.count is not None)
+    plan = Plan.of(kernel, space, num_chains, mesh, num_warmup != 0, starts.count is not None)
     live = Job(model, trace_record(record, space.layout.example()), plan, isinstance(record, Streaming))
     check_room(live, num_draws)
     causes = influence((live, kernel, starts))
@@ -100,7 +99,7 @@ def sample(
         population, value, usable, blind = pilots.begin(
             job, kernel, starts, words, pilots.timetable(plan.needs, num_warmup, max_warmup)
         )
-        broken = _check_start(job, kernel, value, usable, blind) | _audit(job, kernel, value, words)
+        broken = _check_start(job, kernel, value, usable, blind) | pilots.audit(job.model, kernel, value, words)
         if checkpoint is not None:
             if not isinstance(driver, Chunked):
                 raise ValueError("checkpoint writes a file, so it cannot be used inside jit or vmap.")
@@ -126,7 +125,7 @@ def sample(
             chains, store, burn = driver.burn_in(kernel, chains, store, BurnIn.start(plan, *bounds), *bounds)
             spent = tuned + burn.clock.origin
             findings["burn_in"] = dataclasses.replace(burn.capped, value=spent.astype(np.float32))
-        findings["broken"] = Finding(broken, np.float32(0), np.int32(0))
+        findings |= {"broken": Finding.of(broken), "new_args": Finding.of(False)}
         alike = tuple(name for i, name in enumerate(space.layout.names) if starts.single and i not in starts.dispersed)
         history = History(words, spent, np.int32(0), calibration, findings, thin, alike)
         return _draw(driver, live, causes, kernel, chains, store, history, num_draws)
@@ -150,6 +149,8 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     check_room(live, num_draws)
     causes = influence((live, kernel, run.causes if args is None else None))
     job, kernel, state, history = stopped((live, kernel, run.state, run.history))
+    unseen = (history.findings["new_args"].found | (args is not None)) & (num_draws < LEAST_SPLIT)
+    history = dataclasses.replace(history, findings=history.findings | {"new_args": Finding.of(unseen)})
     with _driver(job, history.words, progress, (kernel, state, history)) as driver:
         chains, store = prepare(job, kernel, state, history.calibration, driver.slots(num_draws), args is not None)
         return _draw(driver, live, causes, kernel, chains, store, history, num_draws)
@@ -184,14 +185,6 @@ def _check_start(job: Job, kernel: Kernel, value: PyTree, usable: jax.Array, bli
     return np.False_
 
 
-def _audit(job: Job, kernel: Kernel, value: PyTree, words: jax.Array) -> Any:
-    faults = pilots.audit(job.model, kernel, value, words) if job.plan.needs.audit else {}
-    for message, flag in faults.items():
-        if happened(flag):
-            raise ValueError(message)
-    return jnp.array(list(faults.values())).any() if is_traced(faults) else np.False_
-
-
 def _draw(
     driver: Traceable,
     live: Job,
@@ -207,7 +200,7 @@ def _draw(
         history.steps if is_traced(history.steps) else int(history.steps), num_draws, history.thin, job.plan.lanes
     )
     chains, store = driver.draw(kernel, chains, store, clock)
-    verdict, last = judge(job, kernel, chains, clock, history.num_warmup)
+    verdict, last = judge(job, kernel, chains, clock)
     if happened(verdict.findings["broken"].found):
         names = [name for name, part in chains.counts.ends() if happened(part.invalid().any())]
         raise ValueError(
@@ -216,7 +209,7 @@ def _draw(
             "dtype or constraint."
         )
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
-    wrong = _audit(job, kernel, chains_last(last), history.words) if job.plan.needs.audit else np.False_
+    wrong = pilots.audit(job.model, kernel, chains_last(last), history.words) if job.plan.needs.audit else np.False_
     run = Run.of(
         live, causes, kernel, chains.state, store, last, verdict, history.after(clock.length, wrong), num_draws
     )

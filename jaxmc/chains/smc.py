@@ -19,7 +19,7 @@ from jaxmc.core.target import Model, trace_density
 from jaxmc.core.traced import as_args
 from jaxmc.core.tree import PyTree, poison, pytree, take_chains, where
 from jaxmc.distributions.law import Law
-from jaxmc.independent.problem import Problem, as_draws, as_lanes
+from jaxmc.independent.problem import COARSE, Problem, as_draws, as_lanes
 from jaxmc.independent.weighted import WeightedDraws
 from jaxmc.kernels.base import Kernel, Setting, check_kernel
 from jaxmc.kernels.hmc import hmc
@@ -66,7 +66,9 @@ def smc(
         )
     model = Model.of(lambda x, *args: law.density(x, None) + log_likelihood(x, *args), space, args)
     kernel = kernel.bind(Setting.of(model, args, count, nested=True))
-    packs, log_weights, broken, reliable = _run(*stopped((Problem(model, law), kernel)), seed(key), count)
+    packs, log_weights, broken, coarse, reliable = _run(*stopped((Problem(model, law), kernel)), seed(key), count)
+    if happened(coarse):
+        raise ValueError(COARSE)
     if happened(broken):
         raise ValueError(
             f"SMC could not reach the posterior in {_MAX_STAGES} stages, or found no prior draw with a finite "
@@ -77,7 +79,7 @@ def smc(
         reliable,
         source,
         influence(model),
-        "The islands of particles disagree: raise num_particles, or try another kernel.",
+        "A few islands of particles dominate it: raise num_particles, or try another kernel.",
     )
 
 
@@ -145,10 +147,11 @@ def _run(problem: Problem, kernel: Kernel, words: jax.Array, count: int) -> Any:
         return ~carry[1] & (carry[0].number < _MAX_STAGES) & jnp.isfinite(carry[0].log_evidence.max())
 
     last, done = jax.lax.while_loop(going, advance, (first, jnp.array(False)))
-    broken = ~done | ~sound.all() | ~jnp.isfinite(last.log_evidence.max())
+    coarse = problem.coarse(last.particles, last.log_evidence[islands.members])
+    broken = ~done | coarse | ~sound.all() | ~jnp.isfinite(last.log_evidence.max())
     reliable = ~broken & (1 / jnp.sum(jax.nn.softmax(last.log_evidence) ** 2) > _ISLANDS / 3)
     results = as_lanes(problem.model, last.particles), last.log_evidence[islands.members][:, None]
-    return *poison(broken, results), broken, reliable
+    return *poison(broken, results), broken, coarse, reliable
 
 
 def _standardized(rows: jax.Array) -> jax.Array:

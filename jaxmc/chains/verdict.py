@@ -14,7 +14,7 @@ from jaxmc.chains.stretch import Chains, Clock
 from jaxmc.chains.watch import Monitor
 from jaxmc.core.compiled import compiled
 from jaxmc.core.errors import is_traced
-from jaxmc.core.tree import PyTree, chains_first, is_float, namespace, pytree
+from jaxmc.core.tree import PyTree, chains_first, namespace, pytree
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
 
@@ -34,10 +34,10 @@ class Verdict:
     chain_rates: dict[str, jax.Array]
 
 
-def judge(job: Job, kernel: Kernel, chains: Chains, clock: Clock, earlier: Any) -> tuple[Verdict, PyTree]:
-    """The verdict, after `earlier` steps of another stream, and the last positions. Outside a trace it is in NumPy."""
+def judge(job: Job, kernel: Kernel, chains: Chains, clock: Clock) -> tuple[Verdict, PyTree]:
+    """The verdict, and the last positions. Outside a trace it is in NumPy."""
     last, findings, cost = _inspect(job, kernel, chains.state)
-    inputs = chains.monitor, chains.counts, findings, cost, clock, earlier
+    inputs = chains.monitor, chains.counts, findings, cost, clock
     if is_traced(inputs):
         return _decide(job, *inputs), last
     if chains.monitor.squares.size > _SMALL:
@@ -54,12 +54,10 @@ def _inspect(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, ja
     return chains_first(value), *shard((findings, jnp.asarray(kernel.cost(), jnp.float32)), job.plan.mesh, None)
 
 
-def _decide(
-    job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, clock: Clock, earlier: Any
-) -> Verdict:
-    steps, floating = clock.length, all(map(is_float, jax.tree.leaves(job.model.space.layout.example())))
+def _decide(job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, clock: Clock) -> Verdict:
+    steps = clock.length
     findings = findings | review.of_mixing(job, monitor)
-    findings |= review.of_events(counts, steps, earlier + clock.origin + steps, floating)
+    findings |= review.of_events(counts, steps)
     apart = findings["groups" if job.plan.starts else "chains"]
     row = namespace(apart).where(apart.found, apart.row, findings["drift"].row)
     totals = {"acceptance_rate": counts.accepted}

@@ -32,7 +32,7 @@ class Groups:
         if self.run is not None:
             return jnp.zeros((*values.shape[:-1], self.count), values.dtype).at[..., self.members].add(values)
         padded = namespace(values).pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -self.num_chains % self.count)])
-        return padded.reshape(*values.shape[:-1], -1, self.count).sum(-2)
+        return padded.reshape(*values.shape[:-1], padded.shape[-1] // self.count, self.count).sum(-2)
 
     def mean(self, values: jax.Array) -> jax.Array:
         return self.sum(values) / self.sizes.astype(values.dtype)

@@ -5,6 +5,8 @@ parameters by a few percent, finds the points whose values change least smoothly
 shrinks with the interval, and a jump does not.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,72 +18,117 @@ from jax.custom_derivatives import SymbolicZero
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, is_traced
-from jaxmc.core.tree import PyTree, T, float_type, is_float
+from jaxmc.core.tree import PyTree, T, is_float, where
 
 MAX_POINTS = 2048
 _SUSPECTS, _BISECTIONS, _REACH = 8, 16, 0.05
 
-MESSAGE = (
+JUMP = (
     "The derivative would be wrong: the density, or the function being averaged, jumps at a boundary that moves with "
     "a differentiated parameter. Declare a moving support with constraints=, as in constraints.interval(0, theta), or "
     "as the limits of integrate. Smooth any other jump, or change variables so that it stays put."
 )
+KINK = (
+    "This higher derivative would be wrong: the density, or the function being averaged, has a kink, as of abs or "
+    "maximum, that moves with a differentiated parameter. Smooth it, or change variables so that it stays put."
+)
+
+Probe = Callable[[Any, Any, PyTree], tuple[PyTree, PyTree]]
 
 
-def jump_alarm(fn: Callable[[T, T, PyTree], PyTree], parameters: T, find_points: Callable[[], PyTree]) -> Any:
+def jump_alarm(fn: Probe, parameters: PyTree, find_points: Callable[[], PyTree]) -> Any:
     """A zero to add to a result, or None. Its derivative raises, or under `jit` is NaN, if `fn` has such jumps.
 
-    `fn(moved, parameters, point)` is a module-level function of one point. `find_points` gives them on a leading axis.
+    `fn(moved, parameters, point)` is a module-level function that gives the log-density and the integrand at one
+    point, either of which may be None. `find_points` gives the points on a leading axis.
     """
     leaves = jax.tree.leaves(parameters)
-    traced = [i for i, leaf in enumerate(leaves) if is_traced(leaf) and is_float(leaf)]
+    traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf) and is_float(leaf)}
     points = find_points() if traced else None
-    if not any(map(is_float, jax.tree.leaves(points))):
-        return None
-
-    @jax.custom_jvp
-    def alarm(values: list[jax.Array], constants: Any) -> jax.Array:
-        return jnp.zeros((), jnp.float32)
-
-    def rule(primals: Any, tangents: Any) -> Any:
-        moving = {i: t for i, t in zip(traced, tangents[0], strict=True) if not isinstance(t, SymbolicZero)}
-        found = _jumps(fn, tuple(moving), *stopped(primals[1]))
-        if happened(found):
-            raise ValueError(MESSAGE)
-        # Higher derivatives must be NaN too, so the factor depends on the parameters.
-        factor = jnp.where(found, jnp.nan, 0) * (1 + influence(primals[0]))
-        return alarm(*primals), (factor * sum(t.sum() for t in moving.values())).astype(jnp.float32)
-
-    alarm.defjvp(rule, symbolic_zeros=True)
-    return alarm([leaves[i] for i in traced], stopped((parameters, points)))
+    return _alarm(fn, traced, stopped((parameters, points))) if any(map(is_float, jax.tree.leaves(points))) else None
 
 
 def alarmed(result: T, alarm: Any) -> T:
     return result if alarm is None else jax.tree.map(lambda x: x + alarm.astype(x.dtype) if is_float(x) else x, result)
 
 
-@compiled(brief=True, static=(0, 1))
-def _jumps(fn: Any, moving: tuple[int, ...], parameters: PyTree, points: PyTree) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _alarm(fn: Probe, traced: dict[int, jax.Array], constants: Any) -> jax.Array:
+    return jnp.zeros((), jnp.float32)
+
+
+def _alarm_rule(fn: Probe, primals: Any, tangents: Any) -> Any:
+    (traced, constants), moving = primals, {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
+    found = _jumps(fn, tuple(moving), *stopped(constants))
+    if happened(found):
+        raise ValueError(KINK if isinstance(fn, _Slope) else JUMP)
+    # One derivative further, it is the slope that must not jump.
+    factor = jnp.where(found, jnp.nan, 0) * (1 + influence(traced)) + _alarm(_Slope(fn, tuple(moving)), *primals)
+    return _alarm(fn, *primals), (factor * sum(t.sum() for t in moving.values())).astype(jnp.float32)
+
+
+_alarm.defjvp(_alarm_rule, symbolic_zeros=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slope:
+    """The derivative of `fn` along one direction in the `moving` leaves."""
+
+    fn: Probe
+    moving: tuple[int, ...]
+
+    def __call__(self, moved: Any, parameters: Any, point: PyTree) -> tuple[PyTree, PyTree]:
+        steps = {i: _uneven(leaf) for i, leaf in enumerate(jax.tree.leaves(moved)) if i in self.moving}
+        return jax.jvp(lambda t: self.fn(_shifted(moved, steps, t), parameters, point), (0.0,), (1.0,))[1]
+
+
+def _uneven(like: jax.Array) -> np.ndarray:
+    """Fixed weights, under which entries do not cancel."""
+    return np.random.default_rng(like.size).uniform(0.5, 1, like.shape).astype(like.dtype)
+
+
+def _shifted(parameters: T, steps: dict[int, Any], shift: Any) -> T:
     leaves, structure = jax.tree.flatten(parameters)
-    rng = np.random.default_rng(0)  # uneven, fixed weights, so that neither parameters nor outputs cancel
+    return structure.unflatten(
+        (x + shift * steps[i] / (1 + i / 7)).astype(x.dtype) if i in steps else x for i, x in enumerate(leaves)
+    )
+
+
+@compiled(brief=True, static=(0, 1))
+def _jumps(fn: Probe, moving: tuple[int, ...], parameters: PyTree, points: PyTree) -> jax.Array:
+    """The parameters move by a share of their own size, and again by that share of the points' spread."""
     spread = jnp.min(jnp.stack([jnp.std(x, 0).mean() for x in jax.tree.leaves(points) if is_float(x)]))
-    reach = {i: _REACH * rng.uniform(0.5, 1, leaves[i].shape) * jnp.maximum(jnp.abs(leaves[i]), spread) for i in moving}
-    reach = {i: jnp.where(jnp.isfinite(step), step, 0) for i, step in reach.items()}
+    chosen = {i: leaf for i, leaf in enumerate(jax.tree.leaves(parameters)) if i in moving}
 
-    def value(shift: jax.Array, point: PyTree) -> jax.Array:
-        moved = [(x + shift * reach[i]).astype(x.dtype) if i in reach else x for i, x in enumerate(leaves)]
-        outputs = jax.tree.leaves(fn(structure.unflatten(moved), parameters, point))
-        total = sum(
-            jnp.sum(y * np.linspace(1, 1.7, y.size).reshape(y.shape)) * (1 + k / np.pi) for k, y in enumerate(outputs)
-        )
-        return jnp.where(jnp.isfinite(total), total, -1e30).astype(float_type(total))
+    def search(relative: jax.Array) -> jax.Array:
+        sizes = {i: jnp.nan_to_num(jnp.where(relative, jnp.abs(x), spread), posinf=0) for i, x in chosen.items()}
+        steps = {i: _REACH * _uneven(x) * sizes[i] for i, x in chosen.items()}
 
+        def values(shift: jax.Array, point: PyTree) -> jax.Array:
+            """Leaving the support is a jump. An integrand that is not finite, or an overflow, tells nothing."""
+            parts = fn(_shifted(parameters, steps, shift), parameters, point)
+            density, f = (
+                sum((jnp.sum(y * _uneven(y)) / (1 + k / 7) for k, y in enumerate(jax.tree.leaves(part))), 0.0)
+                for part in parts
+            )
+            outside = jnp.nan if isinstance(fn, _Slope) else -1e30
+            both = jnp.stack([jnp.where(density > -jnp.inf, density, outside), f])
+            return jnp.where(jnp.isfinite(both), both, jnp.nan)
+
+        return _any_jump(values, points)
+
+    return jax.lax.map(search, jnp.array([True, False])).any()
+
+
+def _any_jump(values: Callable[[jax.Array, PyTree], jax.Array], points: PyTree) -> jax.Array:
+    """Whether either of `values(shift, point)` jumps, for a shift between -1 and 1 that depends on the point."""
     grid = jnp.linspace(-1.0, 1.0, 5)
-    values = jax.lax.map(lambda shift: jax.lax.map(lambda x: value(shift, x), points, batch_size=128), grid)
-    roughness = jnp.abs(jnp.diff(values, 4, axis=0)[0])  # zero for a cubic
-    suspects = jax.lax.top_k(roughness, min(_SUSPECTS, roughness.size))[1]
+    table = jax.lax.map(lambda shift: jax.lax.map(lambda x: values(shift, x), points, batch_size=128), grid).T
+    roughness = jnp.nan_to_num(jnp.abs(jnp.diff(table, 4)[..., 0]), nan=-1)  # zero for a cubic
+    suspects = jax.lax.top_k(roughness, min(_SUSPECTS, roughness.shape[1]))[1]
 
-    def bisect(point: PyTree, ends: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def bisect(which: jax.Array, suspect: jax.Array) -> tuple[jax.Array, jax.Array]:
+        point, ends = jax.tree.map(lambda x: x[suspect], points), table[which, suspect]
         changes = jnp.diff(ends)
         quarter = jnp.argmax(jnp.abs(changes - changes.mean()))
         slope = jnp.median(changes)  # the smooth part, which could otherwise lead the search astray
@@ -89,18 +136,14 @@ def _jumps(fn: Any, moving: tuple[int, ...], parameters: PyTree, points: PyTree)
         def halve(step: jax.Array, bracket: Any) -> Any:
             start, left, right = bracket
             width = 0.25 * 0.5**step
-            middle, smooth = value(start + width, point), 2 * width * slope
+            middle, smooth = values(start + width, point)[which], 2 * width * slope
             first = jnp.abs(middle - left - smooth) >= jnp.abs(right - middle - smooth)
-            return (
-                jnp.where(first, start, start + width),
-                jnp.where(first, left, middle),
-                jnp.where(first, middle, right),
-            )
+            return where(first, (start, left, middle), (start + width, middle, right))
 
         place, left, right = jax.lax.fori_loop(0, _BISECTIONS, halve, (grid[quarter], ends[quarter], ends[quarter + 1]))
         rounding = 100 * jnp.finfo(ends.dtype).eps * jnp.minimum(jnp.abs(left), jnp.abs(right))
         return jnp.abs(right - left) > 0.1 * jnp.abs(changes).max() + rounding, place
 
-    jumped, place = jax.vmap(bisect)(jax.tree.map(lambda x: x[suspects], points), values[:, suspects].T)
+    jumped, place = jax.vmap(jax.vmap(bisect, (None, 0)))(jnp.arange(2), suspects)
     # Where every point jumps at one place, it is the parameter that has left its range: no boundary is moving.
-    return jnp.max(place, where=jumped, initial=-2) - jnp.min(place, where=jumped, initial=2) > 1e-4
+    return jnp.any(jnp.max(place, 1, where=jumped, initial=-2) - jnp.min(place, 1, where=jumped, initial=2) > 1e-4)

@@ -147,7 +147,12 @@ def _own(value: Any) -> jax.Array:
     """`value` as a JAX array that no later change to a NumPy array can reach."""
     if isinstance(value, jax.Array):
         return value
-    return jax.device_put(value if isinstance(value, int | float) else np.array(value))
+    owned = jax.device_put(value if isinstance(value, int | float) else np.array(value))
+    if np.asarray(value).dtype.kind in "iu" and np.any(np.asarray(value).astype(owned.dtype) != value):
+        raise ValueError(
+            f"An integer array does not fit in {owned.dtype}. Pass it as floats, or turn on jax_enable_x64."
+        )
+    return owned
 
 
 def _derivative(jaxpr: core.ClosedJaxpr) -> Hashable:

@@ -89,8 +89,16 @@ class Beta(Distribution):
 
     @staticmethod
     def density(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        normalizer = gammaln(a + b) - gammaln(a) - gammaln(b)
-        return supported((x >= 0) & (x <= 1), x, 0.5, lambda x: xlogy(a - 1, x) + xlog1py(b - 1, -x) + normalizer)
+        def inside(x: jax.Array) -> jax.Array:
+            large = (a > 11) & (b > 11) & (x > 0) & (x < 1)  # the terms of the plain form would cancel
+            j, k, y = jnp.where(large, a - 1, 10), jnp.where(large, b - 1, 10), jnp.where(large, x, 0.5)
+            n = j + k
+            steady = log_poisson(j, n * y) + log_poisson(k, n * (1 - y)) - log_poisson(n, n) + jnp.log1p(n)
+            return jnp.where(
+                large, steady, xlogy(a - 1, x) + xlog1py(b - 1, -x) + gammaln(a + b) - gammaln(a) - gammaln(b)
+            )
+
+        return supported((x >= 0) & (x <= 1), x, 0.5, inside)
 
 
 @pytree

@@ -140,8 +140,8 @@ def _follow(x: jax.Array, lower: jax.Array, upper: jax.Array, still: Any) -> jax
     return x + (1 - share) * a + share * b
 
 
-def _moved(parts: Any, still: Any, x: jax.Array) -> jax.Array:
-    return parts[0](_follow(x, parts[1], parts[2], still[1:]))
+def _moved(parts: Any, still: Any, x: jax.Array) -> tuple[jax.Array, None]:
+    return parts[0](_follow(x, parts[1], parts[2], still[1:])), None
 
 
 @compiled(brief=True)
@@ -173,7 +173,8 @@ def _tabulate(
     error = jnp.where(jnp.isposinf(beyond).any(), jnp.inf, error)
     masses = masses / total
     ends = p[0] + p[2]
-    tilts = 0.9999 * (p[2] - p[0]) / jnp.where(ends > 1e-18, ends, 1)
+    unit = 1 / stopped(jnp.where(ends > 1e-18, ends, 1))  # so that powers of it in derivatives stay in range
+    tilts = 0.9999 * ((p[2] - p[0]) * unit) / jnp.where(ends > 1e-18, ends * unit, 1)
     table = _follow(knots, lower, upper, still), masses, tilts, _before(masses), top + jnp.log(total * stretch)
     return Table(*poison(~(error <= tolerance), table), error)
 

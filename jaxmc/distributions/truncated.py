@@ -74,9 +74,9 @@ def _log_cdf(z: jax.Array) -> jax.Array:
 
 
 def _log_quantile(log_p: jax.Array) -> jax.Array:
-    """The z whose log-CDF is `log_p`. Where the probability would underflow, by Newton's method."""
-    deep = log_p < -60
-    goal = jnp.where(deep, log_p, -60)
+    """The z whose log-CDF is `log_p`. Where derivatives would overflow, by Newton's method."""
+    deep = log_p < -20
+    goal = jnp.where(deep, log_p, -20)
     z = -jnp.sqrt(-2 * goal - jnp.log(-4 * jnp.pi * goal))
     for _ in range(3):
         z = z + (_log_cdf(z) - goal) / (z + 1 / z - 2 / z**3)

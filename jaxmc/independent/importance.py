@@ -12,7 +12,7 @@ from jaxmc.core.errors import happened, whole_number
 from jaxmc.core.noise import Noise, seed
 from jaxmc.core.tree import PyTree, poison
 from jaxmc.diagnostics.pareto import heavy_tailed
-from jaxmc.independent.problem import Problem, as_draws, as_lanes
+from jaxmc.independent.problem import COARSE, Problem, as_draws, as_lanes
 from jaxmc.independent.weighted import WeightedDraws
 
 
@@ -34,13 +34,17 @@ def importance_sample(
     '3e-07'
     """
     problem = Problem.of(logdensity, proposal, args, constraints)
-    packs, log_weights, broken, reliable = _draw(stopped(problem), seed(key), whole_number("num_draws", num_draws))
+    packs, log_weights, broken, coarse, reliable = _draw(
+        stopped(problem), seed(key), whole_number("num_draws", num_draws)
+    )
+    if happened(coarse):
+        raise ValueError(COARSE)
     if happened(broken):
         raise ValueError(
             "Importance sampling found no usable weights: the log-density is -inf or NaN at every draw, or +inf at "
             "one, or the proposal's parameters are invalid. Use a proposal that covers the target."
         )
-    advice = "Use a proposal with heavier tails, such as that of jaxmc.fit_proposal, or more draws."
+    advice = "A few draws dominate it, by their Pareto k. Use more, or heavier tails, as jaxmc.fit_proposal gives."
     return WeightedDraws(reliable, as_draws(problem.model, packs, log_weights, broken), influence(problem.law), advice)
 
 
@@ -48,7 +52,8 @@ def importance_sample(
 def _draw(problem: Problem, words: jax.Array, count: int) -> Any:
     points, sound = problem.law.draw(Noise.of(words, count))
     log_weights = problem.log_ratio(points)[0]
-    broken = ~jnp.isfinite(log_weights.max()) | ~sound.all()
+    coarse = problem.coarse(points, log_weights)
+    broken = ~jnp.isfinite(log_weights.max()) | ~sound.all() | coarse
     weights = jnp.exp(log_weights - log_weights.max())
     reliable = ~broken & ~heavy_tailed(weights, jnp.linalg.norm(weights), 0.5)
-    return *poison(broken, (as_lanes(problem.model, points), log_weights[:, None])), broken, reliable
+    return *poison(broken, (as_lanes(problem.model, points), log_weights[:, None])), broken, coarse, reliable

@@ -42,19 +42,30 @@ class Integrand:
     def dimension(self) -> int:
         return self.lower.size
 
+    @property
+    def centre(self) -> jax.Array:
+        """A point inside the limits."""
+        return self.place(jnp.full((self.dimension, 1), 0.5, self.lower.dtype))[0].reshape(self.lower.shape)
+
     def at(self, x: jax.Array, weight: jax.Array) -> PyTree:
         """`weight` times the integrand, at points on the last axis."""
         values = self.f.over_chains(x.reshape(*self.lower.shape, -1))
-        return jax.tree.map(lambda y: jnp.where(weight == 0, 0, y * weight).astype(y.dtype), values)
+        return jax.tree.map(
+            lambda y: (jnp.where((weight == 0) & ~jnp.isfinite(y), 0, y) * weight).astype(y.dtype), values
+        )
 
     def on_cube(self, u: jax.Array, weight: Any = 1) -> PyTree:
-        """Infinite axes are reached by u / (1 - u), or its two-sided form."""
+        x, jacobian = self.place(u)
+        return self.at(x, weight * jacobian)
+
+    def place(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The points in the box, and the Jacobian. Infinite axes are reached by u / (1 - u), or its two-sided form."""
         lower, upper = self.lower.reshape(-1, 1), self.upper.reshape(-1, 1)
         if self.finite:
-            return self.at(lower + (upper - lower) * u, weight * jnp.prod(upper - lower) * jnp.ones_like(u[0]))
+            return lower + (upper - lower) * u, jnp.prod(upper - lower) * jnp.ones_like(u[0])
         below, above = jnp.isinf(lower), jnp.isinf(upper)
         a, b = jnp.where(below, 0, lower), jnp.where(above, 0, upper)
         rising, falling = u / (1 - u), (1 - u) / u
         x = jnp.where(above, a + rising, jnp.where(below, b, a + (b - a) * u)) - jnp.where(below, falling, 0)
         slopes = jnp.where(below | above, above / (1 - u) ** 2 + below / u**2, b - a)
-        return self.at(x, weight * jnp.where((lower <= upper).all(), jnp.prod(slopes, 0), jnp.nan))
+        return x, jnp.prod(slopes, 0)

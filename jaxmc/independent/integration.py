@@ -73,6 +73,14 @@ def integrate(
     alarm = jump_alarm(_at_one, integrand, lambda: _probes(words, integrand.dimension, integrand.lower.dtype))
     size = min(_power_of_two(max(room // replicates, 8)), _power_of_two(length))
     estimate = alarmed(_estimate(integrand, edges, law, words, replicates, length, size, sobol), alarm)
+    if law is not None:
+        missed = _uncovered(stopped(integrand), law, words)
+        if happened(missed):
+            raise ValueError(
+                "The distribution given as method has no density where the integrand is not zero. Use one that covers "
+                "the limits."
+            )
+        estimate = dataclasses.replace(poison(missed, estimate), reliable=estimate.reliable & ~missed)
     if happened(~estimate.reliable):
         warn(
             "This integral is unreliable: the integrand was not finite, or zero at every point, or a few points "
@@ -119,12 +127,21 @@ def _power_of_two(limit: int) -> int:
 
 
 def _at_one(integrand: Integrand, still: Integrand, u: jax.Array) -> PyTree:
-    return integrand.on_cube(u[:, None])
+    return None, integrand.on_cube(u[:, None])
 
 
 @compiled(brief=True, static=(1, 2))
 def _probes(words: jax.Array, dimension: int, dtype: Any) -> jax.Array:
     return Noise.of(words, dimension)["probe"].uniform((MAX_POINTS,), dtype)
+
+
+@compiled(brief=True)
+def _uncovered(integrand: Integrand, law: Law, words: jax.Array) -> jax.Array:
+    x = integrand.place(_probes(words, integrand.dimension, integrand.lower.dtype).T)[0].reshape(
+        *integrand.lower.shape, -1
+    )
+    values = integrand.at(x, law.log_prob(x) == -jnp.inf)
+    return jnp.array([jnp.any(jnp.abs(y) > 0) for y in jax.tree.leaves(values)]).any()
 
 
 def _mapped(integrand: Integrand, edges: jax.Array | None, u: jax.Array) -> PyTree:
@@ -180,7 +197,8 @@ def _estimate(
         else:
             x, sound = law.draw(noise.at(block))
             inside = all_per_chain((x >= integrand.lower[..., None]) & (x <= integrand.upper[..., None]))
-            values = integrand.at(x, jnp.where(sound, jnp.where(inside, jnp.exp(-law.log_prob(x)), 0), jnp.nan))
+            weight = jnp.where(sound, jnp.where(inside, jnp.exp(-law.log_prob(x)), 0), jnp.nan)
+            values = integrand.at(jnp.where(inside, x, integrand.centre[..., None]), weight)
         counted = jnp.arange(size) < jnp.where(block == length // size, length % size, size)
         return jax.tree.map(lambda y: jnp.where(counted, y.reshape(*y.shape[:-1], replicates, size), 0), values)
 
@@ -202,11 +220,14 @@ def _estimate(
     value = [x[0] + jnp.mean(x - x[0], 0) for x in parts]
     finite = jnp.array([jnp.isfinite(x).all() for x in value]).all()
     reliable = finite & jnp.array([x.any() for x in largest]).any() & ~any_heavy(largest, largest, 0.5, 2)
-    # Sobol points can be more exact than the float type.
-    stderr = [
-        jnp.hypot(standard_errors(x), jnp.finfo(x.dtype).eps * jnp.abs(v))
-        for x, v in stopped(list(zip(parts, value, strict=True)))
-    ]
+
+    def error(parts: jax.Array, value: jax.Array, largest: jax.Array) -> jax.Array:
+        """Sobol replicates can agree beyond their float type, or across a step by luck, to within one point's term."""
+        spread, rounding = standard_errors(parts), jnp.finfo(value.dtype).eps * jnp.abs(value)
+        one_point = (largest.max((-2, -1)) - jnp.abs(value)) / float(replicates * length)
+        return jnp.hypot(jnp.where(spread == 0, one_point, spread), rounding)
+
+    stderr = list(map(error, *stopped((parts, value, largest))))
     broken = ~jnp.all(integrand.lower <= integrand.upper)
     value, stderr, parts = (structure.unflatten(poison(broken, x)) for x in (value, stderr, parts))
     return Estimate(value, stderr, parts, reliable & ~broken)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.averages import Draws
+from jaxmc.core.derivatives import stopped
 from jaxmc.core.errors import is_traced
 from jaxmc.core.groups import Groups
 from jaxmc.core.positions import make_space
@@ -15,6 +16,7 @@ from jaxmc.core.tree import PyTree, pytree
 from jaxmc.distributions.law import Law
 
 REPLICATES = 64
+COARSE = "The log-density is too large for its precision. Subtract a constant inside each term, or use float64."
 
 
 @pytree
@@ -27,12 +29,15 @@ class Problem:
         if not callable(logdensity):
             raise TypeError(f"logdensity must be a function of one position, not {type(logdensity).__name__}.")
         law = Law.fixed(proposal, "proposal")
+        still = stopped(law)
 
         def covered(x: PyTree, *args: Any) -> Any:
             """A proposal's support bounds the target too, and a derivative must know if it moves."""
-            return logdensity(x, *args) + jnp.where(law.density(x, None) > -jnp.inf, 0, -jnp.inf)
+            return logdensity(x, *args) + jnp.where(
+                law.density(x, None) - still.density(x, None) == -jnp.inf, -jnp.inf, 0
+            )
 
-        density = covered if is_traced(law) and constraints is None else logdensity
+        density = covered if is_traced(law) else logdensity
         return Problem(Model.of(density, make_space(law.layout.example(), constraints), as_args(args)), law)
 
     def log_ratio(self, points: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -41,6 +46,11 @@ class Problem:
         usable = (target > -jnp.inf) & jnp.isfinite(proposal)
         rounding = 4 * jnp.finfo(target.dtype).eps * (1 + jnp.abs(target) + jnp.abs(proposal))
         return jnp.where(usable, target - proposal, -jnp.inf), jnp.where(jnp.isfinite(rounding), rounding, 0)
+
+    def coarse(self, points: PyTree, log_weights: jax.Array) -> jax.Array:
+        """Whether, at the draw of most weight, the log-density's floats are too far apart to weigh by."""
+        best = jax.tree.map(lambda x: x[..., jnp.argmax(log_weights), None], points)
+        return self.log_ratio(best)[1][0] > 0.5
 
 
 def as_draws(

@@ -13,10 +13,10 @@ from jaxmc.core.errors import check_positive, happened, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.noise import Noise, seed
 from jaxmc.core.sums import Sum
-from jaxmc.core.tree import PyTree, poison, pytree, where
+from jaxmc.core.tree import PyTree, chains_last, poison, pytree, where
 from jaxmc.estimate import Estimate
 from jaxmc.independent.envelope import highest_ratio
-from jaxmc.independent.problem import REPLICATES, Problem, as_draws, as_lanes
+from jaxmc.independent.problem import COARSE, REPLICATES, Problem, as_draws, as_lanes
 
 _MARGIN = 0.01  # over the highest log-ratio found
 _NO_GRADIENT = (
@@ -98,7 +98,9 @@ def rejection_sample(
     packs, value, replicates, rate, bound, needed, faults = _draw(
         *stopped((problem, log_bound)), seed(key), limit, count
     )
-    invalid, exceeded, slow, broken = faults
+    invalid, exceeded, slow, coarse, broken = faults
+    if happened(coarse):
+        raise ValueError(COARSE)
     if happened(invalid):
         raise ValueError("The proposal gave draws that are not finite: check its parameters.")
     if happened(exceeded):
@@ -167,7 +169,9 @@ def _draw(problem: Problem, given: Any, words: jax.Array, limit: float, count: i
     packs = tuple(jnp.zeros((count, 1, width), dtype) for dtype, width in problem.law.layout.pack_sizes.items())
     carry = zero, fresh(bound), highest, jnp.array(True), packs
     *end, packs = jax.lax.while_loop(lambda c: (c[1].kept < count) & ~jnp.any(jnp.stack(faults(*c[:4]))), batch, carry)
-    found, pile = faults(*end), end[1]
+    first = chains_last(problem.law.layout.unpack([pack[:1, 0] for pack in packs]))
+    pile = end[1]
+    found = *faults(*end), (pile.kept > 0) & problem.coarse(first, jnp.zeros(1))
     broken = jnp.any(jnp.stack(found))
     value = pile.bound + jnp.log(rate(pile))
     replicates = value + pile.chances.total / pile.chances.total.mean() - 1

@@ -100,7 +100,7 @@ class WeightedDraws:
 
     def _checked(self, result: Any, hint: str = "") -> Any:
         if happened(~result.reliable):
-            warn(f"This result is unreliable: a few draws dominate it, by their Pareto k. {self.advice}{hint}")
+            warn(f"This result is unreliable. {self.advice}{hint}")
         return result
 
 

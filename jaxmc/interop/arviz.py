@@ -20,8 +20,9 @@ def to_arviz(run: Any) -> Any:
     if job.record is None and job.model.density is not None:
         by_draw = jax.tree.map(lambda x: x.swapaxes(0, 1), draws)
         stats["lp"] = to_host(jax.lax.map(lambda x: job.model.target().logdensity(chains_last(x)), by_draw)).T
+    names = [f"{name}_" if name in ("chain", "draw") else name for name in job.layout.names]  # ArviZ's own axes
     groups = {
-        "posterior": dict(zip(job.layout.names, to_host(jax.tree.leaves(draws)), strict=True)),
+        "posterior": dict(zip(names, to_host(jax.tree.leaves(draws)), strict=True)),
         "sample_stats": stats,
     }
     with warnings.catch_warnings():

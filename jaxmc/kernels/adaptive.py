@@ -42,6 +42,7 @@ class Adaptive(Kernel):
     tuner: Tuner | None = None
     fixed: frozenset[str] = static(default=frozenset())
     uses_gradient: ClassVar[bool] = False
+    moves_continuously = True
 
     def default_step(self, dimension: int) -> float:
         raise NotImplementedError
@@ -53,9 +54,6 @@ class Adaptive(Kernel):
     @property
     def dimension(self) -> int:
         return self.metric.factor.shape[-1]
-
-    def continuous(self, numbered: PyTree) -> set[int]:
-        return set(jax.tree.leaves(numbered))
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density(type(self).__name__)

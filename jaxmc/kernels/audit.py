@@ -1,5 +1,7 @@
 """Checking a conditional distribution against the joint log-density, without being fooled by rounding."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -10,31 +12,41 @@ from jaxmc.distributions.law import Law
 
 _NEAR = (0.003, -0.007, 0.011, -0.013)
 _FAR = (1.0, 5.0, -25.0)
+_NUDGES = (3, -4, 7, -9)  # in floats
 
 
 def disagrees(noise: Noise, law: Law, target: Target, value: PyTree) -> jax.Array:
     """Whether the log of joint / conditional varies with the block's value, in at least two chains.
 
-    It is compared at a draw a, at the present value, and along the line from a to another draw b. Points very near a
-    show how much of a difference is rounding, and points far beyond b magnify a real one.
+    It is compared at a draw a, at the present value, and along the line from a to another draw b, or for a discrete
+    block at b and at reflections of a. Points very near a, with the other blocks nudged by a few floats, show how much
+    of a difference is rounding. Points far beyond b magnify a real one.
     """
-    given = target.given(value)
+    given, floating = target.given(value), all(map(is_float, jax.tree.leaves(value)))
     draws, sound = jax.vmap(lambda i: law.draw(noise.at(i), *given))(jnp.arange(2))
 
     def points(pair: jax.Array, present: jax.Array) -> jax.Array:
         a, b = pair
-        line = [(a + t * (b - a)).astype(a.dtype) if is_float(a) else b if t in _FAR else a for t in _NEAR + _FAR]
-        return jnp.stack([a, *line, present])
+        line = [a + t * (b - a) for t in _NEAR + _FAR] if is_float(a) else [a] * len(_NEAR) + [b, 1 - a, 0 - a]
+        return jnp.stack([x.astype(a.dtype) for x in (a, *line, present)])
 
-    joint, own = jax.lax.map(
-        lambda x: (target.logdensity(x), law.log_prob(x, *given)), jax.tree.map(points, draws, value)
-    )
+    def evaluate(point: tuple[PyTree, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def nudge(x: jax.Array) -> jax.Array:
+            return (x * (1 + point[1] * jnp.finfo(x.dtype).eps)).astype(x.dtype) if is_float(x) else x
+
+        nudged = dataclasses.replace(target, context=jax.tree.map(nudge, target.context))
+        return nudged.logdensity(point[0]), law.log_prob(point[0], *given)
+
+    nudges = jnp.array([0, *_NUDGES, *[0] * (len(_FAR) + 1)])
+    joint, own = jax.lax.map(evaluate, (jax.tree.map(points, draws, value), nudges))
     change, near = joint - joint[0], slice(1, 1 + len(_NEAR))
     gap = jnp.abs(change - (own - own[0]))
     eps = max(jnp.finfo(x.dtype).eps for x in (joint, own, *filter(is_float, jax.tree.leaves(given[0]))))
     rounding = 6 * jnp.max(gap[near], 0, where=jnp.isfinite(gap[near]), initial=0)
     rounding += 8 * eps * (jnp.abs(joint) + jnp.abs(joint[0]) + jnp.abs(own)) + eps**0.45 * (1 + jnp.abs(change))
+    if not floating:  # with no floats to nudge, terms that cancel go unseen
+        rounding += eps**0.25
     wrong = jnp.any(jnp.isfinite(gap) & (gap > rounding), 0)
-    # The two must also have one support.
-    wrong |= jnp.isfinite(joint[-1]) & (~jnp.isfinite(joint[0]) | (own[-1] == -jnp.inf))
+    # The joint must allow the conditional's draws, and the conditional the present value.
+    wrong |= jnp.isfinite(joint[-1]) & (~(joint[0] > -jnp.inf) | (own[-1] == -jnp.inf))
     return jnp.sum(wrong & sound.all(0)) >= 2

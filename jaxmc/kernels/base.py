@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -108,9 +108,17 @@ class Kernel:
 
     # Before the first step
 
+    moves_continuously: ClassVar[bool] = False  # its leaves may take any real value, and so can be dispersed
+    may_reject: ClassVar[bool] = True
+
     def continuous(self, numbered: PyTree) -> set[int]:
-        """Which leaves may take any real value, and so can be dispersed, given the variable's tree of leaf numbers."""
-        return set().union(*(child.continuous(numbered) for child in self.children))
+        return self.leaves_under(lambda kernel: kernel.moves_continuously, numbered)
+
+    def leaves_under(self, test: Callable[["Kernel"], bool], numbered: PyTree) -> set[int]:
+        """Which leaves are moved by a kernel that passes `test`, given the variable's tree of leaf numbers."""
+        if self.children:
+            return set().union(*(child.leaves_under(test, numbered) for child in self.children))
+        return set(jax.tree.leaves(numbered)) if test(self) else set()
 
     def bind(self, setting: Setting) -> Self:
         """Check the kernel against its setting, fill in its defaults and trace the user's functions."""

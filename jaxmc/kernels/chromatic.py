@@ -109,7 +109,7 @@ class Chromatic(Coordinatewise):
         for entries in self.classes:  # redrawing a class must leave each member's conditional as it was
             (drawn,), _ = self._draw_class(noise["colors"], (target,), (value,), entries)
             before, after = (log_probs(array, entries, drawn) for array in (value, drawn))
-            tied |= jnp.any(jnp.abs(after - before) > 0.01 * (1 + jnp.minimum(jnp.abs(before), jnp.abs(after))))
+            tied |= jnp.any(jnp.abs(after - before) > 3e-4 * (1 + jnp.minimum(jnp.abs(before), jnp.abs(after))))
         message = (
             f"The colouring of {self.kernel.name} draws entries together that depend on each other. Give neighbours "
             "different colours: jaxmc.color_graph does. A periodic lattice with an odd side needs three."

@@ -15,11 +15,12 @@ from jaxmc.kernels.metropolis import decide
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
 
 
-def conditional(fn: Callable[..., Any], *, collapsed: bool = False) -> Kernel:
+def conditional(fn: Callable[..., Any], *, collapsed: bool = False, check: bool = True) -> Kernel:
     """Draw a block from `fn(position, *args)`, its distribution given the rest (Geman and Geman 1984).
 
     If `sample` is given the joint log-density, it checks the two against each other. A `collapsed` block has other
-    blocks integrated out, and is not checked: those must be redrawn next, in a systematic scan.
+    blocks integrated out, and is not checked: those must be redrawn next, in a systematic scan. `check=False`
+    is for a joint that rounds too coarsely to compare with.
 
     >>> kernel = jaxmc.gibbs({
     ...     "x": jaxmc.conditional(lambda p: dist.Normal(0.6 * p["y"], 0.8)),
@@ -28,14 +29,16 @@ def conditional(fn: Callable[..., Any], *, collapsed: bool = False) -> Kernel:
     >>> bool(jaxmc.sample(key, None, {"x": 0.0, "y": 0.0}, kernel).converged)
     True
     """
-    return Conditional(as_source(fn, "conditional"), collapsed)
+    return Conditional(as_source(fn, "conditional"), collapsed, check and not collapsed)
 
 
 @pytree
 class Conditional(Kernel):
     law: Any
     collapsed: bool = static()
+    check: bool = static()
     name: str = static(default="")
+    may_reject = False
 
     def bind(self, setting: Setting) -> Self:
         return self._with(law=bind_law(self.law, setting.given, setting, "conditional"), name=setting.name)
@@ -53,12 +56,13 @@ class Conditional(Kernel):
         return moved, Info.certain(noise.num_chains, {"invalid": ~(sounds[0] & sounds[-1])})
 
     def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:
-        if target.joint is None or self.collapsed:
+        if target.joint is None or not self.check:
             return {}
         message = (
             f"The conditional of {self.name} does not match the joint log-density: their differences between two "
             "values disagree. Check its derivation, its prior constants, and rate against scale. If it deliberately "
-            "integrates other blocks out, pass collapsed=True."
+            "integrates other blocks out, pass collapsed=True. If the joint has huge terms that cancel, use float64 "
+            "or check=False."
         )
         return {message: disagrees(noise, self.law, target, value)}
 

@@ -45,9 +45,6 @@ class Coordinatewise(Kernel):
     def size(self) -> int:
         return math.prod(self.shape or ())
 
-    def continuous(self, numbered: PyTree) -> set[int]:
-        return self.kernel.continuous(numbered)
-
     def bind(self, setting: Setting) -> Self:
         space, who = setting.space, type(self).__name__.lower()
         if not isinstance(space.numbered(), int) or not space.layout.shapes[0]:

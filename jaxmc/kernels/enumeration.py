@@ -34,6 +34,7 @@ def enumeration(values: Any) -> Kernel:
 @pytree
 class Enumeration(Kernel):
     values: jax.Array
+    may_reject = False
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density("enumeration")

@@ -34,13 +34,22 @@ def gibbs(blocks: Mapping[Any, Kernel], scan: str = "systematic") -> Kernel:
     if not isinstance(blocks, Mapping) or not blocks:
         raise TypeError("gibbs takes a dict from names in the position, or tuples of names, to kernels.")
     parts = tuple(Block(check_kernel(kernel, f"The block {name!r}"), name) for name, kernel in blocks.items())
-    if scan == "systematic":
-        return Gibbs(parts, tuple(blocks))
-    if scan != "random":
+    if scan not in ("systematic", "random"):
         raise ValueError(f"scan must be 'systematic' or 'random', not {scan!r}.")
-    if any(getattr(kernel, "collapsed", False) for kernel in blocks.values()):
-        raise ValueError("A collapsed block needs a systematic scan, so that what it integrates out is redrawn next.")
-    return RandomScan(parts, tuple(blocks), jnp.ones(len(parts)))
+    if len(parts) > 1 and any(map(_collapsed, parts if scan == "random" else parts[-1:])):
+        raise ValueError(
+            "What a collapsed block integrates out must be redrawn next: put it before that, in a systematic scan."
+        )
+    return (
+        Gibbs(parts, tuple(blocks)) if scan == "systematic" else RandomScan(parts, tuple(blocks), jnp.ones(len(parts)))
+    )
+
+
+def _collapsed(kernel: Kernel) -> bool:
+    """Whether `kernel` leaves something to be redrawn. A Gibbs sampler has seen to its own."""
+    return getattr(kernel, "collapsed", False) or (
+        not isinstance(kernel, Gibbs) and any(map(_collapsed, kernel.children))
+    )
 
 
 @pytree
@@ -58,8 +67,8 @@ class Block(Kernel):
     def part(self, space: Space) -> Part:
         return space.part(self.select(space.numbered()))
 
-    def continuous(self, numbered: PyTree) -> set[int]:
-        return self.kernel.continuous(self.select(numbered))
+    def leaves_under(self, test: Any, numbered: PyTree) -> set[int]:
+        return self.kernel.leaves_under(test, self.select(numbered))
 
     def bind(self, setting: Setting) -> Self:
         inner = dataclasses.replace(

@@ -97,9 +97,7 @@ class Slice(Adaptive):
 class EllipticalSlice(Proposing):
     law: Any
     centre: Traced | None
-
-    def continuous(self, numbered: PyTree) -> set[int]:
-        return set(jax.tree.leaves(numbered))
+    moves_continuously = True
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density("elliptical_slice")

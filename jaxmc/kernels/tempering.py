@@ -44,6 +44,7 @@ class Rungs:
 
     values: PyTree
     rising: jax.Array  # whether each value has been at the hottest rung since it was last at the coldest
+    heated: jax.Array  # and whether it has since tuning ended: if not, it still stands for the start
     parity: jax.Array
 
 
@@ -83,9 +84,11 @@ class ParallelTempering(Kernel):
             up = jnp.concatenate([jnp.where(mask, x[1:], x[:-1]), x[-1:]])
             return jnp.concatenate([up[:1], jnp.where(mask, x[:-1], up[1:])])
 
-        values, rising = jax.tree.map(exchange, (values, state.rising))
-        new = Rungs(values, rising.at[0].set(True).at[-1].set(False), 1 - state.parity)
-        info = jax.tree.map(lambda x: x[-1], infos).with_events(round_trip=rising[-1])
+        values, rising, heated = jax.tree.map(exchange, (values, state.rising, state.heated))
+        new = Rungs(
+            values, rising.at[0].set(True).at[-1].set(False), heated.at[0].set(not self.tuning), 1 - state.parity
+        )
+        info = jax.tree.map(lambda x: x[-1], infos).with_events(round_trip=rising[-1], never_hot=~heated[-1])
         if self.tuning:
             cold = self.reference.coordinates(target.space, self.read(target, new))
             info = dataclasses.replace(info, evidence=(infos, 1 - swaps.acceptance_probability.mean(-1), cold))
@@ -94,7 +97,8 @@ class ParallelTempering(Kernel):
     def start(self, target: Target, value: PyTree) -> Rungs:
         values = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(self.betas), *x.shape)), value)
         chains = jax.tree.leaves(value)[0].shape[-1]
-        return Rungs(values, jnp.zeros((len(self.betas), chains), bool), jnp.zeros(chains, jnp.int32))
+        never = jnp.zeros((len(self.betas), chains), bool)
+        return Rungs(values, never, never, jnp.zeros(chains, jnp.int32))
 
     def restart(self, target: Target, value: PyTree, old: Rungs) -> Rungs:
         return dataclasses.replace(old, values=jax.tree.map(lambda x, cold: x.at[-1].set(cold), old.values, value))

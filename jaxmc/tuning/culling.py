@@ -18,19 +18,22 @@ class Discards:
 
 
 def cull(
-    noise: Noise, height: jax.Array, gain: jax.Array, log_volume: jax.Array, dimension: int, discards: Discards
+    noise: Noise, height: jax.Array, gain: jax.Array, log_volume: jax.Array, offsets: jax.Array, discards: Discards
 ) -> tuple[jax.Array, jax.Array, Discards]:
     """Each pilot's parent, whether any is still on its way up, and the new `discards`.
 
     A pilot goes only if it is far below the upper quartile in both log-density and log-mass, since a wide mode is low
-    but heavy, and if three more windows with the last one's `gain` would not close the gap.
+    but heavy, and if three more windows with the last one's `gain` would not close the gap. The kernel's
+    `log_volume` understates a mode of another shape than the metric, so a pilot is also credited with a box as wide
+    as its `offsets` from the rest.
     """
-    margin = 10 + 3 * math.sqrt(dimension)
+    margin = 10 + 3 * math.sqrt(len(offsets))
     order = jnp.argsort(-height)
     better = order[: len(order) // 2]
     bar = height[order[len(order) // 4]] - margin
     mass = height + log_volume
     mass_bar = jnp.mean(mass[better], where=jnp.isfinite(mass[better])) - margin
+    mass = jnp.maximum(mass, height + jnp.log(offsets).sum(0))
     low = (height < bar) & (mass < mass_bar)
     hope = 3 * jnp.maximum(gain, 0)
     lost = (low & (height + hope < bar) & (mass + hope < mass_bar)) | ~jnp.isfinite(height)

@@ -47,7 +47,7 @@ class Schedule:
         return self.search_end + self.refinement
 
     def tick(
-        self, noise: Noise, look: Callable[[], tuple[jax.Array, jax.Array | None]], grain: Any, dimension: int
+        self, noise: Noise, look: Callable[[], tuple[jax.Array, jax.Array | None]], grain: Any
     ) -> tuple["Schedule", Phase]:
         """Count a step. `look()` gives the rows and the log-volumes. A spread under a row's `grain` counts as that."""
         now = dataclasses.replace(self, step=self.step + 1)
@@ -63,8 +63,9 @@ class Schedule:
             steady = jnp.all((new <= 2.7 * old) & (old <= 2.7 * new) & (shift <= 0.75 * new))
             parents, discards = themselves, self.discards
             if log_volume is not None:
+                offsets = 2 * jnp.abs(rows[:-1] - quartiles[1, :-1, None]) + new[:-1, None] / 2
                 gain = jnp.where(spread_out, rows[-1] - self.heights, jnp.inf)
-                parents, climbing, discards = cull(noise, rows[-1], gain, log_volume, dimension, discards)
+                parents, climbing, discards = cull(noise, rows[-1], gain, log_volume, offsets, discards)
                 steady &= ~climbing
             window = self.window + self.window // 5
             search_end = jnp.where(steady, now.step, self.search_end)

@@ -106,6 +106,7 @@ def test_another_runs_checkpoint_is_refused_and_untouched(change, named, saved, 
 DAMAGE = {
     "cut": lambda data: data[: len(data) // 2],
     "flipped": lambda data: data[:-2000] + bytes(x ^ 1 for x in data[-2000:-1990]) + data[-1990:],
+    "a name": lambda data: data.replace(b"clock", b"clocj"),
     "another file": lambda data: b"a thesis" * 100,
     "newer": lambda data: data[:63] + b"\x02" + data[64:],
 }

@@ -49,3 +49,10 @@ def test_pairs_that_never_meet_are_reported():
 def test_a_kernel_with_no_coupling_is_refused():
     with pytest.raises(TypeError, match="no coupling"):
         jaxmc.couple(key(), normal, 0.0, jaxmc.hmc())
+
+
+def test_a_kernel_that_never_moves_has_not_met_and_a_wrong_conditional_is_refused():
+    with pytest.warns(jaxmc.SamplingWarning, match="1024 of 1024 pairs"):
+        jaxmc.couple(key(), lambda x: normal(jnp.abs(x) - 50), 0.0, jaxmc.random_walk(1e9), max_steps=300)
+    with pytest.raises(ValueError, match="does not match"):
+        jaxmc.couple(key(), normal, 0.0, jaxmc.conditional(lambda x: dist.Normal(0.0, 2.0)))

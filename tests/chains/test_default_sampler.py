@@ -188,3 +188,32 @@ def test_explicit_settings_are_honoured_and_a_tiny_step_is_reported():
     )
     assert (run.kernel.step_size, run.kernel.trajectory_length) == (np.float32(1e-4), 2)
     assert run.kernel.metric.factor.tolist() == [1, 3] and "step_size" in run.problems
+
+
+def test_a_low_mode_that_is_wide_in_only_some_directions_survives_the_warm_up():
+    narrow, wide = np.full(10, 0.001, np.float32), np.repeat([1, 0.001], 5).astype(np.float32)
+
+    def target(x):
+        return jnp.logaddexp(
+            normal((x + 20) / narrow) - np.log(narrow).sum(), normal((x - 20) / wide) - np.log(wide).sum()
+        )
+
+    def init(key):
+        z = jax.random.normal(key, (11,))
+        return jnp.where(z[10] > 0, narrow * z[:10] - 20, wide * z[:10] + 20)
+
+    run = quietly(jaxmc.sample, key(), target, init, jaxmc.mala())
+    assert 0.25 < np.mean(run.last_position[:, 0] > 0) < 0.75 and "groups" in run.problems
+
+
+def test_a_few_chains_keep_both_modes_that_the_pilots_found():
+    for number in range(20):
+        options = {"num_chains": 4, "num_draws": 200, "max_warmup": 300}
+        assert not quietly(
+            jaxmc.sample, key(number), lambda x: normal(jnp.abs(x) - 20), 0.0, jaxmc.random_walk(), **options
+        ).converged
+
+
+def test_a_float_that_never_moves_is_named():
+    kernel = jaxmc.metropolis(lambda key, p: p | {"a": p["a"] + jax.random.normal(key)})
+    assert "'b'" in short(key(), lambda p: normal(p["a"]), {"a": 0.0, "b": 3.0}, kernel).problems["constant"]

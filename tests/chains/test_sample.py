@@ -104,6 +104,7 @@ def test_thinning_progress_and_resuming_keep_the_stream(capsys):
 def test_resuming_with_new_args_refreshes_the_chains():
     run = short(key(), lambda x, mean: shifted(x, mean) - 100 * mean, 0.0, walk, args=(0.0,))
     assert abs(quietly(jaxmc.resume, run, 400, args=(3.0,)).draws[:, 100:].mean() - 3) < 0.3
+    assert "new_args" in quietly(jaxmc.resume, run, 12, args=(3.0,)).problems
     with pytest.raises(ValueError, match="new args differ"):
         jaxmc.resume(run, 5, args=(jnp.zeros(3),))
 
@@ -165,6 +166,7 @@ def test_a_start_outside_the_support_is_retried_nearby():
         (normal, 0.0, {"num_draws": 0}, "num_draws must be at least 1"),
         (normal, 0.0, {"thin": 1.5}, "thin must be a whole number"),
         (shifted, 0.0, {"args": np.zeros(3)}, "args must be a tuple"),
+        (shifted, 0.0, {"args": (np.array([5 * 10**9]),)}, "does not fit in int32"),
         (None, 0.0, {}, "needs the log-density"),
         (normal, 0.0, {"kernel": jaxmc.hmc}, "must be a kernel"),
         (normal, 0.0, {"kernel": jaxmc.random_walk([1.0, 2.0])}, "scale must be"),

@@ -65,3 +65,8 @@ def test_implicit_derivatives_in_a_parameter_and_a_bound():
 
     slopes = jax.jit(jax.grad(statistics, (0, 1)))(2.0, 3.0)
     np.testing.assert_allclose(slopes, [-0.25, 0.5], atol=4.5 * 0.25 / 100_000**0.5)
+
+
+def test_a_second_derivative():
+    found = jax.jit(jax.hessian(lambda m: dist.InverseCDF(lambda x: -((x - m) ** 2) / 2, -INF, INF).cdf(1.0)))(0.3)
+    assert abs(found + 0.7 * stats.norm.pdf(0.7)) < 1e-3

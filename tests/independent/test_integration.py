@@ -76,3 +76,13 @@ def test_bad_input_is_named():
         jaxmc.volume(key(), lambda x: x < 1, jnp.zeros(2), 2.0, 100)
     with pytest.raises(ValueError, match="finite box"):
         jaxmc.volume(key(), lambda x: x < 1, 0.0, INF, 100)
+
+
+def test_error_bars_cover_a_step_on_which_sobol_replicates_agree():
+    found = jax.vmap(lambda key: jaxmc.integrate(key, lambda x: x < 0.43, 0.0, 1.0, 4096))(jax.random.split(key(), 400))
+    assert coverage(found, 0.43) >= 0.89
+
+
+def test_a_distribution_that_misses_part_of_the_integrand_is_refused():
+    with pytest.raises(ValueError, match="covers the limits"):
+        jaxmc.integrate(key(), lambda x: jnp.exp(-x * x), -INF, INF, 4096, method=dist.Exponential(1.0))

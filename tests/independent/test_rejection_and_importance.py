@@ -102,8 +102,11 @@ def test_awkward_weights():
     assert sparse.resample(key(1), 1000).min() > 2
     assert_covers(weighted(2.0).expectation(jnp.square, smooth=True), 1, 0.01)
     assert abs(weighted(2.0).resample(key(1), 1000).std() - 1) < 0.1
+    with pytest.raises(ValueError, match="precision"):
+        weighted(shift=3e7)
     with pytest.raises(ValueError, match="no usable weights"):
         weighted(cut=50.0)
+    assert not quietly(perfect.expectation, lambda x: x > 6, self_normalize=False).reliable
     light = weighted(0.3)
     assert light.pareto_k > 0.5 and not quietly(lambda: light.log_normalizer).reliable
 

@@ -185,3 +185,26 @@ def test_a_mistake_in_the_blocks_is_named(blocks, message):
 def test_the_exact_answer_for_the_pumps_is_the_published_one():
     np.testing.assert_allclose(pump_failures.exact(), [2.4730491, 0.7137377], rtol=1e-6)
     assert stats.entropy(change_point.exact()) > 1  # so that matching it means something
+
+
+def test_a_discrete_conditional_is_checked_where_it_never_goes_and_not_refused_for_cancellation():
+    with pytest.raises(ValueError, match="does not match"):
+        short(key(), lambda z: 0.0 * z, 0, jaxmc.conditional(lambda z: dist.Bernoulli(logits=-12.0)))
+    y, years = np.random.default_rng(0).poisson(np.where(np.arange(50) < 20, 5000, 5030)), np.arange(50)
+
+    def joint(p):
+        return jax.scipy.stats.poisson.logpmf(y, jnp.where(years < p["k"], *p["rates"])).sum()
+
+    def change(p):
+        a, b = p["rates"]
+        return dist.Categorical(logits=jnp.cumulative_sum(y * jnp.log(a / b) - (a - b), include_initial=True))
+
+    kernel = jaxmc.gibbs({"k": jaxmc.conditional(change), "rates": jaxmc.random_walk(10.0)})
+    assert np.ptp(short(key(), joint, {"k": 20, "rates": np.array([5000.0, 5030.0])}, kernel).draws["k"]) > 0
+
+
+def test_a_collapsed_block_must_be_followed_by_what_it_integrates_out():
+    collapsed = jaxmc.coordinatewise(jaxmc.conditional(lambda p, i: dist.Normal(), collapsed=True))
+    for blocks, scan in (({"x": collapsed, "y": walk}, "random"), ({"y": walk, "x": collapsed}, "systematic")):
+        with pytest.raises(ValueError, match="redrawn next"):
+            jaxmc.gibbs(blocks, scan)
