@@ -24,7 +24,10 @@ Shape = tuple[int, ...]
 
 @pytree
 class Bounded(Constraint):
-    """Each entry between its bounds, by a logistic map, or by an exponential where one bound is infinite."""
+    """Each entry between its bounds, by a logistic map, or by an exponential where one bound is infinite.
+
+    >>> supports = {"sigma": jaxmc.constraints.positive}
+    """
 
     lower: Any
     upper: Any
@@ -72,7 +75,10 @@ class Bounded(Constraint):
 
 @pytree
 class Simplex(Constraint):
-    """Positive entries that sum to one along the last axis: the softmax of coordinates that sum to zero."""
+    """Positive entries that sum to one along the last axis: the softmax of coordinates that sum to zero.
+
+    >>> init, supports = {"weights": jnp.ones(3) / 3}, {"weights": jaxmc.constraints.simplex}
+    """
 
     def free_shape(self, shape: Shape) -> Shape:
         if not shape or shape[-1] < 2:
@@ -95,7 +101,10 @@ class Simplex(Constraint):
 
 @pytree
 class Ordered(Constraint):
-    """Increasing along the last axis: the first entry, and the logs of the gaps."""
+    """Increasing along the last axis: the first entry, and the logs of the gaps.
+
+    >>> init, supports = {"cuts": jnp.arange(3.0)}, {"cuts": jaxmc.constraints.ordered}
+    """
 
     def free_shape(self, shape: Shape) -> Shape:
         if not shape:
@@ -118,6 +127,8 @@ class CorrCholesky(Constraint):
     """The Cholesky factor of a correlation matrix: the rows of a unit lower-triangular matrix, scaled to length one.
 
     Densities are with respect to the entries below the diagonal, as in Stan and NumPyro.
+
+    >>> init, supports = {"factor": jnp.eye(3)}, {"factor": jaxmc.constraints.corr_cholesky}
     """
 
     def free_shape(self, shape: Shape) -> Shape:

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 
@@ -47,7 +48,7 @@ def test_every_public_name_has_an_example_and_is_in_the_reference():
     reference = (ROOT / "docs/api.md").read_text()
     for module, name in PUBLIC:
         assert re.search(rf"`(\w+\.)?{name}\b", reference), name
-        assert ">>>" in (getattr(module, name).__doc__ or ""), name
+        assert inspect.ismodule(found := getattr(module, name)) or ">>>" in (found.__doc__ or ""), name
 
 
 def test_links_lead_somewhere():

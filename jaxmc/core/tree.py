@@ -13,7 +13,14 @@ T = TypeVar("T")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """A field of a `pytree` class that is part of its structure, not one of its leaves."""
+    """A field of a `pytree` class that is part of its structure, not one of its leaves.
+
+    >>> @jaxmc.extend.pytree
+    ... class Steps:
+    ...     count: int = jaxmc.extend.static()
+    >>> jax.tree.leaves(Steps(3))
+    []
+    """
     return dataclasses.field(default=default, metadata={"static": True})
 
 

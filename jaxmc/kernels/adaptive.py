@@ -20,6 +20,11 @@ from jaxmc.tuning.step_size import pooled, steer
 
 @pytree
 class Point:
+    """The state of an `Adaptive` kernel: unconstrained `(coordinate, chain)` values, and what is cached about them.
+
+    >>> point = jaxmc.extend.Point(jnp.zeros((3, 100)), logdensity=jnp.zeros(100))
+    """
+
     coordinates: jax.Array
     logdensity: jax.Array
     gradient: Any = None
@@ -35,7 +40,13 @@ class Tuner:
 
 @pytree
 class Adaptive(Kernel):
-    """A kernel whose steps are `step_size` long in the frame that `metric` whitens. What is `fixed` is not tuned."""
+    """A kernel whose steps are `step_size` long in the frame that `metric` whitens. What is `fixed` is not tuned.
+
+    A subclass supplies `default_step`, `goal` and `advance`: docs/own-kernel.md has one in full.
+
+    >>> isinstance(jaxmc.random_walk(), jaxmc.extend.Adaptive)
+    True
+    """
 
     step_size: Any = None
     metric: Any = 1.0

@@ -34,7 +34,7 @@ def test_vmap_over_keys_and_data_gives_honest_error_bars_and_few_false_alarms():
     with pytest.raises(ValueError, match="one finished run"):
         runs.summary()
     assert jax.tree.map(lambda x: x[7], runs).summary()["x[0]"]["mean"] == pytest.approx(
-        runs.expectation().value[7, 0], abs=1e-4
+        float(runs.expectation().value[7, 0]), abs=1e-4
     )
 
 

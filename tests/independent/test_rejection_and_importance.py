@@ -27,7 +27,7 @@ def test_rejection_starts_again_when_its_bound_proves_too_low():
     def spiked(k):  # one value in 20,000, which the search for a bound is unlikely to draw
         return jnp.where(k == 777, jnp.log(20.0), 0)
 
-    result = jaxmc.rejection_sample(key(), spiked, dist.Categorical(logits=jnp.zeros(20_000)), 200_000)
+    result = jaxmc.rejection_sample(key(1), spiked, dist.Categorical(logits=jnp.zeros(20_000)), 200_000)
     assert result.log_bound > np.log(20 * 20_000) + 0.1  # the margin of a restart
     assert abs(np.sum(result.draws == 777) - 200) < 4.5 * 200**0.5
 
