@@ -95,7 +95,10 @@ def _integrand(parameters: tuple[Model | None, Traced], still: Any, point: PyTre
     if model is None or model.density is None:
         return None, f(point)
     point = take_chains(model.space.follow(repeat_chains(point, 1), still[0].space)[0], 0)
-    return model.density(point), f(point)
+    # A declared bound and its copy inside the density move apart here, as separate leaves. That is no jump.
+    bounds = zip(*map(jax.tree.leaves, (model.space, still[0].space)), strict=True)
+    declared, density = jnp.array([jnp.any(new != old) for new, old in bounds], bool).any(), model.density(point)
+    return jnp.where(declared & ~(density > -jnp.inf), jnp.inf, density), f(point)
 
 
 @compiled(brief=True)

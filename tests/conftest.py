@@ -1,8 +1,14 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
 from jaxmc.core import compiled
+
+# Nearly all of the suite's time is compilation, of programs that then run once.
+_QUICK = [f"--{name}={str(value).lower()}" for name, value in compiled._BRIEF.items() if name not in compiled._HOT]
+os.environ["XLA_FLAGS"] = " ".join([*_QUICK, os.environ.get("XLA_FLAGS", "")])
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -59,7 +59,9 @@ def test_every_order_of_transformations_agrees(name):
 @pytest.mark.parametrize("name", ["mcmc", "rejection", "importance"])
 def test_a_declared_bound_moves_the_mean(name):
     def mean(b):  # 2 b / 3, and f closes over b too
-        result = SAMPLERS[name](jnp.log, 1.0, dist.Uniform(0.0, b), constraints=constraints.interval(0.0, b))
+        result = SAMPLERS[name](
+            lambda x: jnp.log(x) + box(b)(x), 1.0, dist.Uniform(0.0, b), constraints=constraints.interval(0.0, b)
+        )
         return result.expectation(lambda x: [x, b * x])
 
     assert_covers(jaxmc.gradient(mean)(3.0), [2 / 3, 4], 0.02)

@@ -54,7 +54,9 @@ class Plan:
     def replicates(self) -> Groups:
         """Sets of chains that are independent of each other."""
         if self.needs.company > 1:
-            return Groups(self.num_chains, math.ceil(self.num_chains / self.needs.company), self.needs.company)
+            return Groups(
+                self.num_chains, max(self.num_chains // self.needs.company, 1), min(self.needs.company, self.num_chains)
+            )
         return Groups(self.num_chains, self.starts or min(self.num_chains, _GROUPS))
 
     @property

@@ -25,7 +25,13 @@ def of_mixing(job: Job, monitor: Monitor) -> Findings:
     plan, seen = job.plan, monitor.counts.sum()
     finite = xp.isfinite(monitor.chain_means).all((0, 2))
     findings = {"not_finite": Finding.of(~finite.all(), row=xp.argmin(finite))}
-    findings["drift"] = worst(*agreement.drift(monitor, Groups(plan.lanes, plan.starts or min(plan.lanes, 64))))
+    company = plan.needs.company  # walkers drift together, so only whole ensembles are independent
+    units = (
+        Groups(plan.lanes, plan.starts or min(plan.lanes, 64))
+        if company == 1
+        else Groups(plan.lanes, plan.lanes // company, company)
+    )
+    findings["drift"] = worst(*agreement.drift(monitor, units))
     if plan.starts:
         findings["groups"] = worst(*agreement.between_groups(monitor, Groups(plan.lanes, plan.starts)))
     else:

@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.tree import namespace
@@ -30,7 +29,11 @@ class Groups:
     def sum(self, values: jax.Array) -> jax.Array:
         """Reduce the last axis from chains to groups."""
         if self.run is not None:
-            return jnp.zeros((*values.shape[:-1], self.count), values.dtype).at[..., self.members].add(values)
+            whole = self.count * self.run
+            sums = values[..., :whole].reshape(*values.shape[:-1], self.count, self.run).sum(-1)
+            return sums + namespace(values).where(
+                np.arange(self.count) == self.count - 1, values[..., whole:].sum(-1)[..., None], 0
+            )
         padded = namespace(values).pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -self.num_chains % self.count)])
         return padded.reshape(*values.shape[:-1], padded.shape[-1] // self.count, self.count).sum(-2)
 

@@ -224,7 +224,8 @@ def _estimate(
     def error(parts: jax.Array, value: jax.Array, largest: jax.Array) -> jax.Array:
         """Sobol replicates can agree beyond their float type, or across a step by luck, to within one point's term."""
         spread, rounding = standard_errors(parts), jnp.finfo(value.dtype).eps * jnp.abs(value)
-        one_point = (largest.max((-2, -1)) - jnp.abs(value)) / float(replicates * length)
+        top = largest.max((-2, -1))
+        one_point = jnp.where(top > 1.00001 * jnp.abs(value), top, 0) / float(replicates * length)
         return jnp.hypot(jnp.where(spread == 0, one_point, spread), rounding)
 
     stderr = list(map(error, *stopped((parts, value, largest))))
