@@ -73,8 +73,7 @@ class Draws:
         return jump_alarm(_integrand, (self.model, f), lambda: _some_points(stopped(self)))
 
     def _tile(self, f: Traced) -> int:
-        density = None if self.model is None else self.model.density
-        width = max(f.width, 1 if density is None else density.width, self.layout.size)
+        width = max(f.width, 1 if self.model is None else self.model.width, self.layout.size)
         return Tiling.of(width, 0, platform(self.packs)).size or 2**14
 
 

@@ -49,7 +49,7 @@ class Estimate:
         return f"Estimate(value={show(self.value, 7)}, stderr={show(self.stderr, 2)}{doubt})"
 
 
-@compiled(brief=True)
+@compiled(brief=True, work=lambda replicates: sum(x.size for x in jax.tree.leaves(replicates)))
 def standard_errors(replicates: PyTree) -> PyTree:
     def leaf(values: jax.Array) -> jax.Array:
         deviations = values - values.mean(0)

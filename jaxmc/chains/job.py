@@ -81,6 +81,10 @@ class Job:
         """Of what is recorded."""
         return self.model.space.layout if self.record is None else Layout.of(self.record.output)
 
+    def work(self, chains: int | None = None) -> int:
+        """Roughly, the values that one evaluation touches in that many chains, or in all."""
+        return (chains or self.plan.lanes) * max(self.model.width, 16 * self.model.space.layout.size)
+
     def output(self, value: PyTree) -> PyTree:
         return value if self.record is None else self.record.over_chains(value)
 

@@ -38,7 +38,7 @@ def timetable(needs: Needs, num_warmup: int | None, max_warmup: int | None) -> n
     return np.array([pace, budget - refinement, refinement], np.int32)
 
 
-@compiled(brief=True)
+@compiled(brief=True, work=lambda job, *_: 4 * job.work(job.plan.pilots))
 def begin(
     job: Job, kernel: Kernel, starts: Starts, words: jax.Array, times: Any
 ) -> tuple[Pilots, PyTree, jax.Array, jax.Array]:
@@ -76,7 +76,7 @@ def tune(job: Job, pilots: Pilots, words: jax.Array, budget: jax.Array) -> Pilot
     return jax.lax.while_loop(lambda p: p.schedule.step < jnp.minimum(until, p.schedule.end), step, pilots)
 
 
-@compiled(brief=True)
+@compiled(brief=True, work=lambda job, *_: job.work())
 def release(job: Job, pilots: Pilots) -> tuple[Kernel, Any, Any, Findings]:
     """The frozen kernel, the state of every chain, the monitor's calibration, and what the tuning has to report."""
     plan, target, kernel, state = job.plan, job.model.target(), pilots.kernel, pilots.state
@@ -123,11 +123,11 @@ def audit(model: Model, kernel: Kernel, value: PyTree, words: jax.Array) -> Any:
     return jnp.array(list(faults.values())).any() if is_traced(faults) else np.False_
 
 
-@compiled(brief=True)
+@compiled(brief=True, work=lambda value: sum(x.size // x.shape[-1] for x in jax.tree.leaves(value)) * 16)
 def _few(value: PyTree) -> PyTree:
     return take_chains(value, jnp.arange(16) % count_chains(value))
 
 
-@compiled(brief=True)
+@compiled(brief=True, work=lambda model, *_: 2**13 * model.width)
 def _audit(model: Model, kernel: Kernel, value: PyTree, words: jax.Array) -> dict[str, jax.Array]:
     return kernel.audit(Noise.of(words, count_chains(value))["audit"], model.target(), value)

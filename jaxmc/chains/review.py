@@ -11,6 +11,7 @@ from jaxmc.chains.job import Job
 from jaxmc.chains.report import Finding, Findings
 from jaxmc.chains.watch import Monitor
 from jaxmc.core.groups import Groups
+from jaxmc.core.layout import stack_rows
 from jaxmc.core.tree import PyTree, all_per_chain, is_float, namespace
 from jaxmc.kernels.info import Info
 
@@ -96,17 +97,15 @@ def of_floats(job: Job, value: PyTree, height: jax.Array) -> Findings:
     if job.plan.needs.density:
         size = jnp.abs(height).mean()
         findings["precision"] = Finding.of(size * jnp.finfo(height.dtype).eps > 0.125, size)
-    space = job.model.space
-    moving = [
-        i
-        for i in job.plan.rejecting
-        if is_float(jax.tree.leaves(value)[i]) and getattr(space.constraints[i], "elementwise", True)
-    ]
+    leaves, constraints = jax.tree.leaves(value), job.model.space.constraints
+    moving = [i for i in job.plan.rejecting if is_float(leaves[i]) and getattr(constraints[i], "elementwise", True)]
     if moving and len(height) > 1:
-        rows = [
-            jnp.all(leaf == leaf[..., :1], -1).any() & (i in moving) for i, leaf in enumerate(jax.tree.leaves(value))
-        ]
-        findings["constant"] = Finding.of(jnp.stack(rows).any(), row=jnp.stack(rows).argmax())
+        rows = stack_rows([leaves[i] for i in moving])
+        same, owners = (
+            jnp.all(rows == rows[:, :1], -1),
+            np.repeat(moving, [leaves[i].size // len(height) for i in moving]),
+        )
+        findings["constant"] = Finding.of(same.any(), row=jnp.asarray(owners)[same.argmax()])
     if job.plan.continuous:
         part = job.model.space.part(list(job.plan.continuous))
         free, limits = part.space.unconstrain(part.get(value)), jnp.finfo(part.space.dtype)

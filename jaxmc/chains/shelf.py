@@ -36,9 +36,11 @@ class Shelf:
 
     def collect(self, store: Stored, kept: int) -> None:
         """Take the draws up to `kept`, which must not wrap around the ring."""
-        if kept > self.kept:
-            first = self.kept % len(store.packs[0])
-            self.extend([pack[:, first : first + kept - self.kept] for pack in to_host(by_chain(store, self._mesh))])
+        first, count = self.kept % len(store.packs[0]), kept - self.kept
+        if count * sum(pack[:, 0].size for pack in self.packs) > 2**19:  # XLA transposes faster, once it has compiled
+            self.extend([pack[:, first : first + count] for pack in to_host(by_chain(store, self._mesh))])
+        elif count:
+            self.extend([pack[first : first + count].transpose(2, 0, 1) for pack in to_host(store.packs)])
 
     def to_device(self) -> tuple[jax.Array, ...]:
         if self._mesh is None:

@@ -46,7 +46,7 @@ def judge(job: Job, kernel: Kernel, chains: Chains, clock: Clock) -> tuple[Verdi
         return _decide(job, *to_host(inputs)), last
 
 
-@compiled(brief=True)
+@compiled(brief=True, work=lambda job, *_: job.work())
 def _inspect(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array]:
     target = job.model.target()
     value = kernel.read(target, state)

@@ -18,6 +18,7 @@ if jax.__version_info__ < (0, 13):  # a library call for each small sum costs mo
 _BRIEF: dict[str, Any] = _HOT | {"xla_backend_optimization_level": 1}
 if jax.__version_info__ < (0, 11):  # the older emitters, gone since, compile twice as fast
     _BRIEF["xla_cpu_use_fusion_emitters"] = False
+_TINY = _BRIEF | {"xla_backend_optimization_level": 0}
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
@@ -36,15 +37,25 @@ def platform(tree: Any = None) -> str:
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
-def compiled(*, brief: bool = False, static: tuple[int, ...] = (), donate: tuple[int, ...] = ()) -> Callable[[F], F]:
-    """Compile a function of pytrees. A `brief` one runs so little that compiling it quickly matters more."""
+def compiled(
+    *,
+    brief: bool = False,
+    work: Callable[..., int] | None = None,
+    static: tuple[int, ...] = (),
+    donate: tuple[int, ...] = (),
+) -> Callable[[F], F]:
+    """Compile a function of pytrees. A `brief` one runs so little that compiling it quickly matters more.
+
+    If `work(*args)`, the number of values that it touches, is small, it is not optimised at all.
+    """
 
     def decorate(fn: F) -> F:
         @functools.wraps(fn)
         def call(*args: Any) -> Any:
             # Only an outermost jit may have compiler options.
             tuned = not is_traced(args) and not staging() and platform(args) == "cpu"
-            options = tuple((_BRIEF if brief else _HOT).items()) if tuned else ()
+            level = _HOT if not brief else _TINY if work is not None and work(*args) <= 2**19 else _BRIEF
+            options = tuple(level.items()) if tuned else ()
             return _jitted(fn, jax.tree.structure(args), options, static, donate if tuned else ())(*args)
 
         return call  # type: ignore[return-value]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmc.core.compiled import compiled
 from jaxmc.core.tree import pytree, static
 
 Shape = tuple[int, ...]
@@ -66,7 +67,7 @@ def seed(key: Any) -> jax.Array:
     return _seed(key if typed else jax.random.wrap_key_data(key))
 
 
-@jax.jit
+@compiled(brief=True, work=lambda key: 1)
 def _seed(key: jax.Array) -> jax.Array:
     return jax.random.bits(key, (2,), jnp.uint32)
 

@@ -104,6 +104,10 @@ class Model:
         density = trace_density(logdensity, space.layout.example(), args)
         return Model(density, space, Tiling.of(density.width, space.layout.size, platform(density), shards))
 
+    @property
+    def width(self) -> int:
+        return 1 if self.density is None else self.density.width
+
     def target(self) -> Target:
         return Target(self.space, None if self.density is None else self.density.over_chains, self.tiling)
 

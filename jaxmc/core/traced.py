@@ -31,6 +31,7 @@ class Program:
     args_structure: Hashable
     output: Any = dataclasses.field(compare=False, repr=False)  # a tree of shapes and dtypes
     structures: Hashable
+    width: int
 
 
 @pytree
@@ -57,14 +58,7 @@ class Traced:
     @property
     def width(self) -> int:
         """The number of elements in the largest array that is computed from the inputs."""
-        jaxpr = self.program.jaxpr.jaxpr
-        varying = set(jaxpr.invars[len(self.constants) + len(self.args) :])
-        width = 1
-        for eqn in jaxpr.eqns:
-            if any(not isinstance(var, core.Literal) and var in varying for var in eqn.invars):
-                varying.update(eqn.outvars)
-                width = max(width, _largest(eqn))
-        return width
+        return self.program.width
 
     def with_args(self, args: tuple[Any, ...]) -> "Traced":
         """The same function of new `args`, which must be shaped like the old."""
@@ -100,7 +94,15 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
         jaxpr = jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(closed.jaxpr, c, *x))(constants, leaves)
         code = fingerprint(jaxpr.jaxpr), _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else None
     structures = jax.tree.structure(inputs), jax.tree.structure(output)
-    program = Program(jaxpr, code, hash(code), None if args is None else structure, output, structures)
+    program = Program(
+        jaxpr,
+        code,
+        hash(code),
+        None if args is None else structure,
+        output,
+        structures,
+        _width(jaxpr.jaxpr, len(constants) + len(arrays)),
+    )
     return Traced(constants, arrays, program)
 
 
@@ -166,6 +168,15 @@ def _derivative(jaxpr: core.ClosedJaxpr) -> Hashable:
         return describe(jax.make_jaxpr(pulled_back)(*jaxpr.in_avals))
     except (ValueError, TypeError, NotImplementedError):
         return object()
+
+
+def _width(jaxpr: core.Jaxpr, fixed: int) -> int:
+    varying, width = set(jaxpr.invars[fixed:]), 1
+    for eqn in jaxpr.eqns:
+        if any(not isinstance(var, core.Literal) and var in varying for var in eqn.invars):
+            varying.update(eqn.outvars)
+            width = max(width, _largest(eqn))
+    return width
 
 
 def _largest(eqn: core.JaxprEqn) -> int:
