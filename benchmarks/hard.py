@@ -9,6 +9,7 @@ from benchmarks import peers, posteriors
 from benchmarks.default import ours, rate
 from benchmarks.measure import header, installed, key, row, timed
 from jaxmc import distributions as dist
+from jaxmc.core.tree import chains_last
 
 
 def nuts(name, posterior):
@@ -27,8 +28,10 @@ def nuts(name, posterior):
             row(f"nuts, {name}, {chains} chains", label, a, b or "wrong", a / b if b else "-")
 
 
-def ensembles(name, posterior, walkers=256, warmup=1000, draws=2000):
+def ensembles(name, posterior, walkers=256, warmup=500, draws=2000):
+    """The peers start from converged draws, since from ours they often get lost."""
     flat, setups = peers.Flat(posterior), {}
+    starts = flat.space.unconstrain(chains_last(ours(posterior, num_chains=walkers).last_position)).T
     a = rate(posterior, lambda: ours(posterior, jaxmc.ensemble(), num_chains=walkers, num_draws=draws).draws)[0]
     if installed("emcee"):
         import emcee
@@ -40,16 +43,16 @@ def ensembles(name, posterior, walkers=256, warmup=1000, draws=2000):
             sampler = emcee.EnsembleSampler(
                 walkers, len(flat.centre), lambda x: np.asarray(batch(x)), moves=moves, vectorize=True
             )
-            sampler.run_mcmc(np.asarray(flat.starts(walkers), float), warmup + draws)
+            sampler.run_mcmc(np.asarray(starts, float), warmup + draws)
             return sampler.get_chain(discard=warmup).swapaxes(0, 1)
 
-        mixed = [(emcee.moves.DEMove(), 0.8), (emcee.moves.StretchMove(), 0.2)]
+        mixed = [(emcee.moves.DEMove(), 0.9), (emcee.moves.StretchMove(), 0.1)]
         setups = {"emcee, stretch": lambda: run_emcee(None), "emcee, our mix of moves": lambda: run_emcee(mixed)}
     if installed("numpyro"):
         from numpyro.infer import AIES
 
         kernel = AIES(potential_fn=lambda x: -flat.logdensity(x))
-        setups["NumPyro AIES"] = peers.numpyro_run(kernel, walkers, warmup, draws, flat.starts(walkers), "vectorized")
+        setups["NumPyro AIES"] = peers.numpyro_run(kernel, walkers, warmup, draws, starts, "vectorized")
     for label, run in setups.items():
         b = rate(posterior, run, flat.positions)[0]
         row(f"ensemble, {name}", label, a, b or "wrong", a / b if b else "-")

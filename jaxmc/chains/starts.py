@@ -97,10 +97,14 @@ class Starts:
             return value
         # After a few tries, every other one is nearer, in case the support is small. The last is the position itself.
         part = space.part(list(self.dispersed))
-        nearness = jnp.where((turn < 5) | (turn % 2 == 0), 0.5, 2.0 ** ((turn - 5) / 2)).astype(part.space.dtype)
+        radius = jnp.where((turn < 5) | (turn % 2 == 0), 2, 2.0 ** ((5 - turn) / 2)).astype(part.space.dtype)
         centre = part.space.unconstrain(repeat_chains(part.get(self.source), 1))
-        # XLA does not duplicate a division. After a product, it would compile the generator once for each leaf.
-        free = centre + (2 * noise.uniform((part.space.dimension,), centre.dtype) - 1) / nearness
+        # The branch keeps XLA from compiling the generator once for each leaf.
+        shape = part.space.dimension, noise.num_chains
+        u = jax.lax.cond(
+            turn < _ATTEMPTS, lambda: noise.uniform(shape[:1], centre.dtype), lambda: jnp.zeros(shape, centre.dtype)
+        )
+        free = centre + radius * (2 * u - 1)
         return where(turn == _ATTEMPTS, value, part.set(value, part.space.constrain(free)[0]))
 
 

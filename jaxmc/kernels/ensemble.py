@@ -11,7 +11,7 @@ import numpy as np
 from jaxmc.core.errors import happened
 from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
-from jaxmc.core.tree import pytree, static
+from jaxmc.core.tree import matmul, pytree, static
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.base import Kernel, Needs, Setting
@@ -19,7 +19,7 @@ from jaxmc.kernels.info import Info
 from jaxmc.kernels.random_walk import RandomWalk
 
 
-def ensemble(stretch: float = 0.2) -> Kernel:
+def ensemble(stretch: float = 0.1) -> Kernel:
     """Differential evolution (ter Braak 2006), and for a share `stretch` the stretch move (Goodman and Weare 2010).
 
     The chains are cut into independent ensembles, and each half of one moves by the positions of the other half.
@@ -36,7 +36,7 @@ def ensemble(stretch: float = 0.2) -> Kernel:
 
 @pytree
 class Ensemble(RandomWalk):
-    stretch: Any = 0.2
+    stretch: Any = 0.1
     walkers: int = static(default=0)
 
     def bind(self, setting: Setting) -> Self:
@@ -73,16 +73,19 @@ class Ensemble(RandomWalk):
         return jax.tree.map(join, *points), jax.tree.map(join, *infos)
 
     def _move_half(self, noise: Noise, target: Target, state: Point, others: jax.Array) -> tuple[Point, Info]:
+        others = others[..., : 2 * self.dimension + 32]  # enough to span the space, however large the ensemble
         x, (size, ensembles, count) = state.coordinates, others.shape
-        first = noise["first"].integers(count)
-        second = (first + 1 + noise["second"].integers(count - 1)) % count
+        # The ensembles share one choice of partners, so that a matrix product can fetch them: a gather is slower.
+        picks = noise.resized(x.shape[1] // ensembles)
+        first = picks["first"].integers(count)
+        second = (first + 1 + picks["second"].integers(count - 1)) % count
         a, b = (
-            jnp.take_along_axis(others, k.reshape(1, ensembles, -1), -1, mode="clip").reshape(x.shape)
-            for k in (first, second)
+            matmul(others, jax.nn.one_hot(k, count, dtype=x.dtype, axis=0)).reshape(x.shape) for k in (first, second)
         )
-        kind, u = noise["move"].uniform((2,), x.dtype)
+        # By way of a logarithm, which XLA will not recompute for each coordinate as it would the generator.
+        kind, u = jnp.exp(jnp.log(noise["move"].uniform((2,), x.dtype)))
         z = (u + 1) ** 2 / 2  # density proportional to 1 / sqrt(z) from 1/2 to 2
-        gamma = jnp.where(kind > 0.95, 1, (0.5 + u) * 2.38 / (2 * size) ** 0.5)  # a whole difference can change mode
+        gamma = jnp.where(kind > 0.98, 1, (0.75 + u / 2) * 2.38 / (2 * size) ** 0.5)  # a whole difference changes mode
         # A little noise lets walkers that lie in a plane, or on one point, leave it.
         blur = 0.01 * self.step_size * self.metric.displace(noise["blur"].normal((size,), x.dtype))
         stretching = kind < self.stretch

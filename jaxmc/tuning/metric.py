@@ -44,15 +44,20 @@ class Metric:
 
     def displace(self, z: jax.Array) -> jax.Array:
         """F z."""
-        return matmul(self.factor, z) if self.dense else self.factor[:, None] * z
+        return _times(self.factor, z) if self.dense else self.factor[:, None] * z
 
     def force(self, gradient: jax.Array) -> jax.Array:
         """F^T g, the gradient in the whitened frame."""
-        return matmul(self.factor.T, gradient) if self.dense else self.factor[:, None] * gradient
+        return _times(self.factor.T, gradient) if self.dense else self.factor[:, None] * gradient
 
     def whiten(self, offset: jax.Array) -> jax.Array:
         """The inverse of `displace`."""
         return solve_triangular(self.factor, offset, lower=True) if self.dense else offset / self.factor[:, None]
+
+
+def _times(matrix: jax.Array, columns: jax.Array) -> jax.Array:
+    """A product this small is quicker fused than as a library call."""
+    return jnp.sum(matrix[..., None] * columns, 1) if len(matrix) * columns.size <= 1024 else matmul(matrix, columns)
 
 
 def contrasts(values: jax.Array, lag: jax.Array) -> jax.Array:
