@@ -54,7 +54,7 @@ def begin(
     return Pilots(kernel.begin_tuning(count), state, Schedule.start(rows, *times)), value, usable, blind
 
 
-@compiled(brief=True)
+@compiled(brief=lambda job, *_: job.model.width * job.plan.pilots < 2**15)
 def tune(job: Job, pilots: Pilots, words: jax.Array, budget: jax.Array) -> Pilots:
     """At most `budget` more steps of the schedule."""
     target, noise, watch = job.model.target(), Noise.of(words, job.plan.pilots), job.position_watch

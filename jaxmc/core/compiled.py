@@ -39,7 +39,7 @@ def platform(tree: Any = None) -> str:
 
 def compiled(
     *,
-    brief: bool = False,
+    brief: bool | Callable[..., bool] = False,
     work: Callable[..., int] | None = None,
     static: tuple[int, ...] = (),
     donate: tuple[int, ...] = (),
@@ -54,7 +54,8 @@ def compiled(
         def call(*args: Any) -> Any:
             # Only an outermost jit may have compiler options.
             tuned = not is_traced(args) and not staging() and platform(args) == "cpu"
-            level = _HOT if not brief else _TINY if work is not None and work(*args) <= 2**19 else _BRIEF
+            quick = brief(*args) if callable(brief) else brief
+            level = _HOT if not quick else _TINY if work is not None and work(*args) <= 2**19 else _BRIEF
             options = tuple(level.items()) if tuned else ()
             return _jitted(fn, jax.tree.structure(args), options, static, donate if tuned else ())(*args)
 

@@ -22,8 +22,8 @@ class Tiling:
         """For a function that makes arrays of `width` elements from a position of `dimension`."""
         if width <= max(2 * dimension, 32):
             return Tiling(None, shards)
-        # A CPU wants its arrays in cache, though no fewer than 64 chains while memory allows. A GPU wants few launches.
-        size = max(2**17 // width, min(64, 2**24 // width)) if platform == "cpu" else 2**28 // width
+        # A CPU wants its arrays in cache, though no fewer than 128 chains if memory allows. A GPU wants few launches.
+        size = max(2**17 // width, min(128, 2**24 // width)) if platform == "cpu" else 2**28 // width
         return Tiling(1 << max(size, 1).bit_length() - 1, shards)
 
     def map(self, fn: Callable[..., Any], *trees: PyTree) -> Any:

@@ -91,7 +91,11 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
         # Trace again with the constants as arguments. JAX reuses its conversion of a NumPy array for as long as a
         # jaxpr holds it, which would hide a later change in place.
         leaves = (*arrays, *jax.tree.leaves(inputs))
-        jaxpr = jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(closed.jaxpr, c, *x))(constants, leaves)
+        jaxpr = (
+            jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(closed.jaxpr, c, *x))(constants, leaves)
+            if constants
+            else closed
+        )
         code = fingerprint(jaxpr.jaxpr), _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else None
     structures = jax.tree.structure(inputs), jax.tree.structure(output)
     program = Program(

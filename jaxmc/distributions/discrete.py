@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.noise import Noise
 from jaxmc.core.tree import pytree
-from jaxmc.distributions.alias import alias_draw
+from jaxmc.distributions.alias import AliasTable, as_counts
 from jaxmc.distributions.base import Distribution, as_floats, supported, until_accepted
 from jaxmc.distributions.special import log_poisson
 
@@ -75,8 +75,7 @@ class Categorical(Distribution):
     @staticmethod
     def draw(noise: Noise, logits: jax.Array) -> jax.Array:
         size = logits.shape[-2]
-        # Integer counts add up exactly: in float32, a running sum would swallow the rare categories.
-        counts = (jax.nn.softmax(logits, -2) * 4.27e9 + 0.5).astype(jnp.uint32)
+        counts = as_counts(jax.nn.softmax(logits, -2))
         if size <= 16:
             *ends, total = itertools.accumulate(counts[..., k, :] for k in range(size))
             ticket = noise.integers(total, logits.shape[:-2])
@@ -87,7 +86,7 @@ class Categorical(Distribution):
                 table <= noise.integers(table[..., -1, :], logits.shape[:-2])[..., None, :], -2, dtype=jnp.int32
             )
         rows = counts.reshape(-1, size)
-        draws = jax.lax.map(lambda item: alias_draw(noise.at(item[0]), item[1]), (jnp.arange(len(rows)), rows))
+        draws = jax.lax.map(lambda item: AliasTable.of(item[1]).draw(noise.at(item[0])), (jnp.arange(len(rows)), rows))
         return draws.reshape(*logits.shape[:-2], noise.num_chains)
 
     @staticmethod

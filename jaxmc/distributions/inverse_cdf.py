@@ -16,8 +16,8 @@ from jaxmc.core.noise import Noise, Shape, seed
 from jaxmc.core.target import trace_density
 from jaxmc.core.traced import Traced, as_args
 from jaxmc.core.tree import poison, pytree
+from jaxmc.distributions.alias import AliasTable, as_counts
 from jaxmc.distributions.base import as_floats, as_shape, supported
-from jaxmc.distributions.discrete import Categorical
 from jaxmc.distributions.mesh import find_knots, log_mass_beyond
 
 
@@ -189,7 +189,7 @@ def _before(masses: jax.Array) -> jax.Array:
 def _sample(table: Table, words: jax.Array, shape: Shape) -> jax.Array:
     # The cell and the share within it come from separate bits, so that both tails are resolved beyond 1e-7.
     noise = Noise.of(words, math.prod(shape))
-    cell = Categorical.draw(noise["cell"], jnp.log(stopped(table.masses))[:, None])
+    cell = AliasTable.of(as_counts(stopped(table.masses))).draw(noise["cell"])
     share, mass = noise["share"].uniform((), table.knots.dtype), table.masses[cell]
     return table.place(cell, share + vanish((share * stopped(mass) - vanish(table.below)[cell]) / mass)).reshape(shape)
 
