@@ -1,4 +1,4 @@
-"""Differentiable, vectorised Monte Carlo samplers in JAX."""
+"""Differentiable, vectorised Monte Carlo samplers in JAX. Start with `sample`."""
 
 from jaxmc import constraints, diagnostics, distributions, extend
 from jaxmc.chains.archive import CheckpointError

@@ -1,11 +1,12 @@
 """Telling whether a checkpoint was written by the same call.
 
-The key, settings, data and start are compared exactly. A function cannot be, across versions of JAX, so the model is
-compared by what it gives at the starts. Under one version, the traces of all functions are compared as well.
+The key, settings, data and start are compared exactly. A function cannot be, across versions of JAX or
+jaxmc, so the model is compared by what it gives at the starts. Otherwise the traces of all functions are compared too.
 """
 
 import dataclasses
 import hashlib
+import pathlib
 from typing import Any
 
 import jax
@@ -46,7 +47,7 @@ def identify(
     }
     functions = [x for x in jax.tree.leaves((job, kernel, starts), is_leaf=is_function) if is_function(x)]
     code = _digest([x for f in functions for x in (*f.constants, repr(_plain(f.program.code)))])
-    texts = {f"exact/{name}": text for name, text in exact.items()} | {"jax": jax.__version__, "trace": code}
+    texts = {f"exact/{name}": text for name, text in exact.items()} | {"software": _software(), "trace": code}
     return {name: np.array(text) for name, text in texts.items()} | {"probe": to_host(_probe(job, kernel, value))}
 
 
@@ -57,7 +58,7 @@ def difference(saved: Arrays, now: Arrays) -> str | None:
             return name.removeprefix("exact/")
     old, new = saved["probe"], now["probe"]
     alike = old.shape == new.shape and np.allclose(old, new, 1e-4, 1e-5, equal_nan=True)
-    retraced = saved["jax"] == now["jax"] and saved.get("trace", now["trace"]) != now["trace"]
+    retraced = saved["software"] == now["software"] and saved["trace"] != now["trace"]
     return "model or data" if retraced or not alike else None
 
 
@@ -76,6 +77,12 @@ def _digest(items: list[Any]) -> str:
         array = to_host(item)
         digest.update(repr((array.dtype.name, array.shape)).encode() + array.tobytes())
     return digest.hexdigest()
+
+
+def _software() -> str:
+    """A digest of everything that shapes a trace, besides the user's code."""
+    sources = sorted(pathlib.Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join([jax.__version__.encode(), *map(pathlib.Path.read_bytes, sources)])).hexdigest()
 
 
 def _outline(kernel: Any) -> str:

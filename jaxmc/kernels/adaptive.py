@@ -1,7 +1,6 @@
 """What the self-tuning continuous kernels share: flat unconstrained coordinates, a step size and a metric."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -178,32 +177,3 @@ def as_scale(scale: PyTree) -> PyTree:
     scale = jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_vector(leaf) else leaf, scale, is_leaf=is_vector)
     check_positive("scale", scale)
     return scale
-
-
-def own_copies(kernel: Kernel) -> tuple[list[Adaptive], Callable[[list[Adaptive]], Any]]:
-    """The tuned kernels inside `kernel`, of which each entry or rung has its own copy, and a way to put others back."""
-    nodes, structure = jax.tree.flatten(kernel, is_leaf=lambda node: isinstance(node, Adaptive))
-
-    def rebuild(copies: list[Adaptive]) -> Any:
-        supply = iter(copies)
-        return structure.unflatten(next(supply) if isinstance(node, Adaptive) else node for node in nodes)
-
-    return [node for node in nodes if isinstance(node, Adaptive)], rebuild
-
-
-def each_copy(fn: Callable[..., Kernel], kernel: Kernel, count: int, *stacked: Any) -> Kernel:
-    """`fn(copy, *item)` for each of the `count` copies that are stacked in `kernel`."""
-    copies, rebuild = own_copies(kernel)
-    if not copies:
-        return kernel
-    return rebuild(jax.vmap(lambda one, *x: own_copies(fn(rebuild(one), *x))[0], axis_size=count)(copies, *stacked))
-
-
-def bind_copies(kernel: Kernel, setting: Setting, count: int, stacked: bool) -> Kernel:
-    """Bind `kernel`, and stack `count` copies of what it tunes, unless an earlier run has `stacked` them."""
-    copies, rebuild = own_copies(kernel)
-    first = rebuild(jax.tree.map(lambda x: x[0], copies)) if stacked else kernel
-    fresh, rebuild = own_copies(first.bind(setting))
-    if stacked and any(len(x) != count for x in jax.tree.leaves(copies)):
-        raise ValueError("The kernel was tuned for an array of another size.")
-    return rebuild(copies if stacked else jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), fresh))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -14,8 +13,8 @@ from jaxmc.core.noise import Noise
 from jaxmc.core.space import Space
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
-from jaxmc.kernels.adaptive import bind_copies, each_copy, own_copies
-from jaxmc.kernels.base import Kernel, Needs, Setting, Targets, Values, check_kernel
+from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel
+from jaxmc.kernels.copies import Stacked, bind_copies, own_copies
 from jaxmc.kernels.info import Info
 from jaxmc.tuning.schedule import Phase
 
@@ -37,7 +36,7 @@ def coordinatewise(kernel: Kernel) -> Kernel:
 
 
 @pytree
-class Coordinatewise(Kernel):
+class Coordinatewise(Stacked):
     kernel: Kernel
     shape: tuple[int, ...] | None = static()
 
@@ -98,24 +97,8 @@ class Coordinatewise(Kernel):
         entries = np.append(np.random.default_rng(0).permutation(self.size)[:_AUDITED], [0, self.size - 1])
         return jax.tree.map(jnp.any, jax.lax.map(check, entries.astype(np.int32)))
 
-    @property
-    def children(self) -> tuple[Kernel, ...]:
-        return (self.kernel,)
-
-    def with_children(self, children: Iterable[Kernel]) -> Self:
-        return self._with(kernel=next(iter(children)))
-
-    def begin_tuning(self, num_chains: int) -> Self:
-        return self._with(kernel=each_copy(lambda k: k.begin_tuning(num_chains), self.kernel, self.size))
-
     def update(self, info: Info, phase: Phase) -> Self:
-        return self._with(kernel=each_copy(lambda k, i: k.update(i, phase), self.kernel, self.size, info.evidence))
-
-    def freeze(self) -> Self:
-        return self._with(kernel=each_copy(lambda k: k.freeze(), self.kernel, self.size))
-
-    def needs(self) -> Needs:
-        return self.kernel.needs()
+        return self.each_copy(lambda kernel, own: kernel.update(own, phase), info.evidence)
 
 
 def over_entries(infos: Info, evidence: Any = None) -> Info:

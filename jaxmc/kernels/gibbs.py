@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -14,6 +14,7 @@ from jaxmc.core.space import Part, Space
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel
+from jaxmc.kernels.copies import Wrapper
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.mixture import Cycle, Mixture
 from jaxmc.tuning.schedule import Phase
@@ -53,7 +54,7 @@ def _collapsed(kernel: Kernel) -> bool:
 
 
 @pytree
-class Block(Kernel):
+class Block(Wrapper):
     """A kernel that sees only some leaves of the variable."""
 
     kernel: Kernel
@@ -85,13 +86,6 @@ class Block(Kernel):
         inner = tuple(target.block(part, value) for target, value in zip(targets, values, strict=True))
         moved, info = self.kernel.move(noise, inner, tuple(map(part.get, values)))
         return tuple(map(part.set, values, moved)), info
-
-    @property
-    def children(self) -> tuple[Kernel, ...]:
-        return (self.kernel,)
-
-    def with_children(self, children: Iterable[Kernel]) -> Self:
-        return self._with(kernel=next(iter(children)))
 
     def update(self, info: Info, phase: Phase) -> Self:
         return self._with(kernel=self.kernel.update(info, phase))

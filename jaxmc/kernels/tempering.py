@@ -1,7 +1,6 @@
 """Non-reversible parallel tempering, with a ladder that tunes itself."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -13,8 +12,8 @@ from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static, where
 from jaxmc.kernels.accept import accept
-from jaxmc.kernels.adaptive import bind_copies, each_copy, own_copies
 from jaxmc.kernels.base import Kernel, Needs, Setting, check_kernel
+from jaxmc.kernels.copies import Stacked, bind_copies, own_copies
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.proposals import as_source
 from jaxmc.kernels.reference import Reference
@@ -49,7 +48,7 @@ class Rungs:
 
 
 @pytree
-class ParallelTempering(Kernel):
+class ParallelTempering(Stacked):
     kernel: Kernel
     betas: Any
     reference: Reference
@@ -113,29 +112,24 @@ class ParallelTempering(Kernel):
         return self._with(kernel=kernel, betas=betas, reference=self.reference.bind(setting), bound=True)
 
     @property
-    def children(self) -> tuple[Kernel, ...]:
-        return (self.kernel,)
-
-    def with_children(self, children: Iterable[Kernel]) -> Self:
-        return self._with(kernel=next(iter(children)))
+    def size(self) -> int:
+        return len(self.betas)
 
     def begin_tuning(self, num_chains: int) -> Self:
-        return self._with(
-            kernel=each_copy(lambda k: k.begin_tuning(num_chains), self.kernel, len(self.betas)), tuning=True
-        )
+        return super().begin_tuning(num_chains)._with(tuning=True)
 
     def update(self, info: Info, phase: Phase) -> Self:
         infos, rejection, cold = info.evidence
-        kernel = each_copy(lambda k, i: k.update(i, phase), self.kernel, len(self.betas), infos)
+        tuned = self.each_copy(lambda kernel, own: kernel.update(own, phase), infos)
         # Move each rung a little towards an equal share of the total rejection rate.
         barrier = jnp.cumulative_sum(rejection + 1e-3, include_initial=True)
         goal = barrier + 0.2 * (jnp.linspace(0, barrier[-1], len(barrier)) - barrier)
         betas = jnp.interp(goal, barrier, self.betas).astype(self.betas.dtype).at[0].set(0).at[-1].set(1)
         betas, reference = where(phase.searching, (betas, self.reference.around(cold)), (self.betas, self.reference))
-        return self._with(kernel=kernel, betas=betas, reference=reference)
+        return tuned._with(betas=betas, reference=reference)
 
     def freeze(self) -> Self:
-        return self._with(kernel=each_copy(lambda k: k.freeze(), self.kernel, len(self.betas)), tuning=False)
+        return super().freeze()._with(tuning=False)
 
     def needs(self) -> Needs:
         return self.kernel.needs().join(Needs(pace=6 * len(self.betas), tunes=True))
