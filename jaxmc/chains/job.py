@@ -33,8 +33,11 @@ class Plan:
     @staticmethod
     def of(kernel: Kernel, space: Space, num_chains: int, mesh: Mesh | None, warm: bool, own_starts: bool) -> "Plan":
         lanes, needs = lanes_for(num_chains, mesh), kernel.needs()
-        # An ensemble is cloned whole, so that its walkers are distinct.
-        starts = min(max(_GROUPS // needs.company, 1), lanes // 4 // needs.company) * needs.company
+        starts = min(_GROUPS, lanes // 4)
+        if (
+            needs.company > 1
+        ):  # one ensemble is cloned whole, so that what moves a whole ensemble moves all groups alike
+            starts = needs.company if lanes >= 4 * needs.company else 0
         starts = starts if warm and starts >= 16 and not own_starts else 0
         pilots = max(starts or lanes, needs.pilots) if warm else lanes
         rejecting = tuple(sorted(kernel.leaves_under(lambda part: part.may_reject, space.numbered())))

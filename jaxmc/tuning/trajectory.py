@@ -39,7 +39,7 @@ class Reach:
     @property
     def detour(self) -> jax.Array:
         """A target that is both rough and wider than its curvature suggests is bent, so the way across it is longer."""
-        return 1 + self.caution * jnp.clip(self.variance - 1, 0, 1.5)
+        return 1 + self.caution * jnp.clip(self.variance - 1, 0, 3)
 
     def update(
         self,
