@@ -10,7 +10,7 @@ from jaxmc.chains.archive import Archive, Arrays, CheckpointError
 from jaxmc.chains.devices import agreed, spans_processes, to_host
 from jaxmc.chains.identity import difference
 from jaxmc.chains.shelf import Shelf
-from jaxmc.core.traced import Traced
+from jaxmc.core.traced import is_function
 
 _PARTS = {"identity", "pilots", "burn_in", "chains", "clock", "moments"}
 
@@ -43,14 +43,14 @@ class Checkpoint:
         saved = self._archive.read(name)
 
         def leaf(path: Any, like: Any) -> Any:
-            if isinstance(like, Traced):
+            if is_function(like):
                 return like
             array = saved.get(jax.tree_util.keystr(path))
             if array is None or array.shape != np.shape(like):
                 raise self._archive.damaged(f"{name}{jax.tree_util.keystr(path)} is missing")
             return _placed(array, like)
 
-        return jax.tree.map_with_path(leaf, fresh, is_leaf=_is_function)
+        return jax.tree.map_with_path(leaf, fresh, is_leaf=is_function)
 
     def restock(self, shelf: Shelf, kept: int) -> None:
         """Put the `kept` draws that were saved on the shelf."""
@@ -80,14 +80,10 @@ class Checkpoint:
         agreed(0, self._mesh)
 
 
-def _is_function(node: Any) -> bool:
-    return isinstance(node, Traced)
-
-
 def _arrays(tree: Any) -> Arrays:
     """The leaves by path, without the user's data."""
-    pairs = jax.tree.leaves_with_path(tree, is_leaf=_is_function)
-    return {jax.tree_util.keystr(path): to_host(leaf) for path, leaf in pairs if not _is_function(leaf)}
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=is_function)
+    return {jax.tree_util.keystr(path): to_host(leaf) for path, leaf in pairs if not is_function(leaf)}
 
 
 def _block_name(first: int) -> str:

@@ -18,7 +18,7 @@ from jaxmc.chains.job import Job
 from jaxmc.chains.starts import Starts
 from jaxmc.core.compiled import compiled
 from jaxmc.core.layout import stack_rows
-from jaxmc.core.traced import Traced
+from jaxmc.core.traced import is_function
 from jaxmc.core.tree import PyTree, take_chains
 from jaxmc.kernels.base import Kernel
 
@@ -26,9 +26,6 @@ from jaxmc.kernels.base import Kernel
 def identify(
     job: Job, kernel: Kernel, starts: Starts, value: PyTree, words: jax.Array, args: Any, settings: dict[str, Any]
 ) -> Arrays:
-    def is_function(node: Any) -> bool:
-        return isinstance(node, Traced)
-
     def numbers(tree: Any) -> list[Any]:
         return [
             x for x in jax.tree.leaves(tree, is_leaf=is_function) if isinstance(x, jax.Array | np.ndarray | bool | str)

@@ -34,9 +34,8 @@ class Plan:
     def of(kernel: Kernel, space: Space, num_chains: int, mesh: Mesh | None, warm: bool, own_starts: bool) -> "Plan":
         lanes, needs = lanes_for(num_chains, mesh), kernel.needs()
         starts = min(_GROUPS, lanes // 4)
-        if (
-            needs.company > 1
-        ):  # one ensemble is cloned whole, so that what moves a whole ensemble moves all groups alike
+        # One ensemble is cloned whole, so that what moves a whole ensemble moves all groups alike.
+        if needs.company > 1:
             starts = needs.company if lanes >= 4 * needs.company else 0
         starts = starts if warm and starts >= 16 and not own_starts else 0
         pilots = max(starts or lanes, needs.pilots) if warm else lanes

@@ -110,13 +110,14 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
     return Traced(constants, arrays, program)
 
 
+def is_function(node: Any) -> bool:
+    """For `is_leaf=`: a traced function, whose leaves are the user's data."""
+    return isinstance(node, Traced)
+
+
 def with_args(tree: PyTree, args: tuple[Any, ...]) -> PyTree:
     """Hand new `args` to every traced function in `tree`."""
-    return jax.tree.map(
-        lambda node: node.with_args(args) if isinstance(node, Traced) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, Traced),
-    )
+    return jax.tree.map(lambda node: node.with_args(args) if is_function(node) else node, tree, is_leaf=is_function)
 
 
 def as_args(args: Any) -> tuple[Any, ...]:
