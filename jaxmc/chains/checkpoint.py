@@ -55,12 +55,13 @@ class Checkpoint:
     def restock(self, shelf: Shelf, kept: int) -> None:
         """Put the `kept` draws that were saved on the shelf."""
         for name in self._names:
-            if name == _block_name(shelf.kept):
+            if name == _block_name(self._kept):
                 block = self._archive.read(name)
-                shelf.extend([block[str(i)].view(pack.dtype) for i, pack in enumerate(shelf.packs)])
-        if shelf.kept != kept:
+                first, self._kept = self._kept, self._kept + block["0"].shape[1]
+                for i, pack in enumerate(shelf.packs):
+                    pack[:, first : self._kept] = block[str(i)].view(pack.dtype)
+        if self._kept != kept:
             raise self._archive.damaged("some draws are missing")
-        self._kept = kept
 
     def hold(self, name: str, tree: Any) -> None:
         """The end of a stage, to go with the next save."""
@@ -69,10 +70,11 @@ class Checkpoint:
     def save(self, parts: dict[str, Any], shelf: Shelf | None) -> None:
         """Replace `parts`, and add the draws that are not yet in the file."""
         arrays = {name: _arrays(tree) for name, tree in (self._held | parts).items()}
-        if shelf is not None and shelf.kept > self._kept:
-            arrays[_block_name(self._kept)] = {str(i): x[:, self._kept : shelf.kept] for i, x in enumerate(shelf.packs)}
+        kept = 0 if shelf is None else parts["clock"].kept
+        if shelf is not None and kept > self._kept:
+            arrays[_block_name(self._kept)] = {str(i): x[:, self._kept : kept] for i, x in enumerate(shelf.packs)}
         self._write(arrays)
-        self._held, self._kept = {}, 0 if shelf is None else shelf.kept
+        self._held, self._kept = {}, kept
 
     def _write(self, arrays: dict[str, Arrays]) -> None:
         if not spans_processes(self._mesh) or jax.process_index() == 0:

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmc.core.errors import is_traced
-from jaxmc.core.tree import T
+from jaxmc.core.tree import T, has_chain_axis
 
 
 def as_mesh(devices: Any) -> Mesh | None:
@@ -32,6 +32,11 @@ def shard(tree: T, mesh: Mesh | None, axis: int | None = -1) -> T:
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
     return jax.tree.map(leaf, tree)
+
+
+def shard_chains(tree: T, mesh: Mesh | None) -> T:
+    """`shard` the leaves that have a chain axis, and copy the rest."""
+    return jax.tree.map(lambda x, own: shard(x, mesh, -1 if own else None), tree, has_chain_axis(tree))
 
 
 def spans_processes(mesh: Mesh | None) -> bool:

@@ -9,15 +9,15 @@ import numpy as np
 
 from jaxmc.chains.burn_in import BurnIn
 from jaxmc.chains.checkpoint import Checkpoint
+from jaxmc.chains.crew import Crew
 from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.pacing import Pacer
 from jaxmc.chains.pilots import Pilots, tune
-from jaxmc.chains.shelf import Shelf, ring_size
+from jaxmc.chains.shelf import Shelf, laps, ring_size
 from jaxmc.chains.stores import by_chain
-from jaxmc.chains.stretch import DRAWS, Chains, Clock, proceed
+from jaxmc.chains.stretch import DRAWS, Chains, Clock, prepare, proceed
 from jaxmc.chains.verdict import judge
-from jaxmc.core.compiled import platform
 from jaxmc.kernels.base import Kernel
 
 
@@ -28,9 +28,11 @@ class Traceable:
     job: Job
     words: jax.Array
 
-    def slots(self, num_draws: int) -> int:
-        """The length of the store."""
-        return num_draws
+    def prepare(
+        self, kernel: Kernel, state: Any, calibration: Any, refresh: bool, num_draws: int
+    ) -> tuple[Chains, Any]:
+        """The chains and the store that `burn_in` and `draw` take."""
+        return prepare(self.job, kernel, state, calibration, refresh, num_draws, self.job.plan.lanes)
 
     def tune(self, pilots: Pilots) -> Pilots:
         return tune(self.job, pilots, self.words, np.int32(2**30))
@@ -62,11 +64,13 @@ class Chunked(Traceable):
 
     @property
     def _shelved(self) -> bool:
-        on_host = self.job.plan.mesh is None and platform(self.job) == "cpu"
-        return not self.job.streaming and (on_host or self.checkpoint is not None)
+        return not self.job.streaming and self.checkpoint is not None
 
-    def slots(self, num_draws: int) -> int:
-        return 0 if self.job.streaming else ring_size(self.job, num_draws) if self._shelved else num_draws
+    def prepare(
+        self, kernel: Kernel, state: Any, calibration: Any, refresh: bool, num_draws: int
+    ) -> tuple[Chains, Any]:
+        slots = ring_size(self.job.layout.size * self.job.plan.lanes, num_draws) if self._shelved else num_draws
+        return super().prepare(kernel, state, calibration, refresh, 0 if self.job.streaming else slots)
 
     def tune(self, pilots: Any) -> Pilots:
         pilots = self._recall("pilots", pilots)
@@ -86,7 +90,7 @@ class Chunked(Traceable):
         chains, burn = self._recall("chains", chains), to_host(self._recall("burn_in", burn))
         while not burn.over:
             # Burn-in writes to the store too, so as to share the compiled loop of the draws, which overwrite it.
-            chains, store, clock = self._chunk("burn-in", kernel, chains, store, burn.clock, burn.clock.length)
+            chains, store, clock = self._chunk("burn-in", kernel, chains, store, burn.clock, None)
             burn = dataclasses.replace(burn, clock=clock)
             if clock.step == clock.length:
                 verdict = judge(self.job, kernel, chains, clock)[0]
@@ -102,27 +106,30 @@ class Chunked(Traceable):
             if shelf is None:
                 store = self._recall("moments", store)
             else:
-                self.checkpoint.restock(shelf, int(clock.step // clock.thin))
-        turn = self.slots(int(clock.draws)) * int(clock.thin) or int(clock.length)  # steps that fill the store
+                self.checkpoint.restock(shelf, clock.kept)
         while clock.step < clock.length:
-            end = min((int(clock.step) // turn + 1) * turn, int(clock.length))
-            chains, store, clock = self._chunk("sampling", kernel, chains, store, clock, end)
-            if shelf is not None:
-                shelf.collect(store, int(clock.step // clock.thin))
+            chains, store, clock = self._chunk("sampling", kernel, chains, store, clock, shelf)
             parts = {"chains": chains, "clock": clock} | ({"moments": store} if self.job.streaming else {})
             self._save(parts, shelf, clock.step == clock.length)
         if shelf is not None:
             return chains, shelf.to_device()
         return chains, store if self.job.streaming else by_chain(store, self.job.plan.mesh)
 
-    def _chunk(self, stage: str, kernel: Kernel, chains: Chains, store: Any, clock: Clock, end: int) -> Any:
-        until = np.int32(min(int(clock.step) + self.pacer.budget, end))
-        chains, store = self.pacer.chunk(
-            stage, lambda: proceed(self.job, kernel, chains, store, self.words, clock, until)
-        )
+    def _chunk(self, stage: str, kernel: Kernel, chains: Chains, store: Any, clock: Clock, shelf: Shelf | None) -> Any:
+        until = min(int(clock.step) + self.pacer.budget, int(clock.length))
+        chains, store = self.pacer.chunk(stage, lambda: self._advance(kernel, chains, store, clock, until, shelf))
         done, total = (until, int(clock.length)) if clock.stream == DRAWS else (clock.origin + until, None)
         self.pacer.did(int(until - clock.step), int(done), total)
-        return chains, store, dataclasses.replace(clock, step=until)
+        return chains, store, dataclasses.replace(clock, step=np.int32(until))
+
+    def _advance(
+        self, kernel: Kernel, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None
+    ) -> Any:
+        for start, end in laps(clock, until, 0 if shelf is None else len(store.packs[0])):
+            chains, store = proceed(self.job, kernel, chains, store, self.words, start, end)
+            if shelf is not None:
+                shelf.put(store, start, end, slice(None))
+        return chains, store
 
     def _recall(self, name: str, fresh: Any) -> Any:
         return fresh if self.checkpoint is None else self.checkpoint.recall(name, fresh)
@@ -134,3 +141,27 @@ class Chunked(Traceable):
     def _save(self, parts: dict[str, Any], shelf: Shelf | None = None, now: Any = False) -> None:
         if (checkpoint := self.checkpoint) is not None:
             self.pacer.save(lambda: checkpoint.save(parts, shelf), bool(now))
+
+
+class Threaded(Chunked):
+    """On a CPU, each chunk is shared out among a `Crew`, which has rings of its own for the draws."""
+
+    @property
+    def _shelved(self) -> bool:
+        return not self.job.streaming
+
+    def prepare(
+        self, kernel: Kernel, state: Any, calibration: Any, refresh: bool, num_draws: int
+    ) -> tuple[Chains, Any]:
+        self._crew = Crew(self.job, kernel, self.words, num_draws)
+        chains, store = prepare(self.job, kernel, state, calibration, refresh, 0, self._crew.blocks.size)
+        return jax.tree.map(np.array, (chains, store if self.job.streaming else None))
+
+    def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
+        chains, store = super().draw(kernel, chains, store, clock)
+        return dataclasses.replace(chains, state=jax.device_put(chains.state)), jax.device_put(store)
+
+    def _advance(
+        self, kernel: Kernel, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None
+    ) -> Any:
+        return self._crew.advance(chains, store, clock, until, shelf)

@@ -38,7 +38,9 @@ def timetable(needs: Needs, num_warmup: int | None, max_warmup: int | None) -> n
     return np.array([pace, budget - refinement, refinement], np.int32)
 
 
-@compiled(brief=True, work=lambda job, *_: 4 * job.work(job.plan.pilots))
+@compiled(
+    brief=lambda job, *_: job.model.width * job.plan.pilots < 2**21, work=lambda job, *_: 4 * job.work(job.plan.pilots)
+)
 def begin(
     job: Job, kernel: Kernel, starts: Starts, words: jax.Array, times: Any
 ) -> tuple[Pilots, PyTree, jax.Array, jax.Array]:

@@ -14,7 +14,7 @@ from jaxmc.chains.agreement import LEAST_SPLIT
 from jaxmc.chains.burn_in import BurnIn
 from jaxmc.chains.checkpoint import Checkpoint
 from jaxmc.chains.devices import as_mesh, to_host
-from jaxmc.chains.driver import Chunked, Traceable
+from jaxmc.chains.driver import Chunked, Threaded, Traceable
 from jaxmc.chains.identity import identify
 from jaxmc.chains.job import Job, Plan, lanes_for
 from jaxmc.chains.pacing import Pacer
@@ -22,9 +22,9 @@ from jaxmc.chains.report import Finding
 from jaxmc.chains.run import History, Run
 from jaxmc.chains.starts import Starts, complaint
 from jaxmc.chains.stores import Streaming, check_room, trace_record
-from jaxmc.chains.stretch import Chains, Clock, prepare
+from jaxmc.chains.stretch import Chains, Clock
 from jaxmc.chains.verdict import judge
-from jaxmc.core.compiled import staging
+from jaxmc.core.compiled import platform, staging
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, is_traced, warn, whole_number
 from jaxmc.core.noise import seed
@@ -117,7 +117,7 @@ def sample(
             population = driver.tune(population)
         kernel, state, calibration, findings = pilots.release(job, population)
         findings = findings if is_traced(findings) else to_host(findings)
-        chains, store = prepare(job, kernel, state, calibration, driver.slots(num_draws), False)
+        chains, store = driver.prepare(kernel, state, calibration, False, num_draws)
         spent = np.int32(0)
         if population.schedule is not None:
             tuned = population.schedule.step if is_traced(population) else np.int32(population.schedule.step)
@@ -152,7 +152,7 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     unseen = (history.findings["new_args"].found | (args is not None)) & (num_draws < LEAST_SPLIT)
     history = dataclasses.replace(history, findings=history.findings | {"new_args": Finding.of(unseen)})
     with _driver(job, history.words, progress, (kernel, state, history)) as driver:
-        chains, store = prepare(job, kernel, state, history.calibration, driver.slots(num_draws), args is not None)
+        chains, store = driver.prepare(kernel, state, history.calibration, args is not None, num_draws)
         return _draw(driver, live, causes, kernel, chains, store, history, num_draws)
 
 
@@ -169,7 +169,8 @@ def _driver(job: Job, words: jax.Array, progress: bool | None, inputs: Any) -> I
         yield Traceable(job, words)
     else:
         with contextlib.closing(Pacer(progress, job.plan.mesh)) as pacer:
-            yield Chunked(job, words, pacer)
+            on_host = job.plan.mesh is None and platform((job, words, inputs)) == "cpu"
+            yield (Threaded if on_host else Chunked)(job, words, pacer)
 
 
 def _check_start(job: Job, kernel: Kernel, value: PyTree, usable: jax.Array, blind: jax.Array) -> Any:

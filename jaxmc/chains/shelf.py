@@ -4,7 +4,10 @@ On a CPU this is several times faster than one large XLA buffer: the ring stays 
 pages, where XLA pays a page fault for every 4 kB.
 """
 
+import dataclasses
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,35 +15,42 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
-from jaxmc.chains.stores import Stored, by_chain
+from jaxmc.chains.stores import Stored
+from jaxmc.chains.stretch import Clock
 
+_ROWS = 512  # that are read across at once: a cache line of each stays in the nearest cache
 _ALIGNMENT = 64  # bytes, for JAX to adopt an array without copying it
 
 
-def ring_size(job: Job, num_draws: int) -> int:
-    return min(max(2**21 // (job.layout.size * job.plan.lanes), min(num_draws, 8)), 4096)
+def ring_size(entries: int, num_draws: int) -> int:
+    """The draws in a ring, if each has that many `entries` over all its chains."""
+    return min(max(2**19 // entries, min(num_draws, 8)), 4096)
+
+
+def laps(clock: Clock, until: int, slots: int) -> Iterator[tuple[Clock, np.int32]]:
+    """The way to step `until`, cut wherever a ring of `slots` draws, if there is one, is full."""
+    step, lap = int(clock.step), slots * int(clock.thin) or until
+    while step < until:
+        end = min((step // lap + 1) * lap, until)
+        yield dataclasses.replace(clock, step=np.int32(step)), np.int32(end)
+        step = end
 
 
 class Shelf:
-    """`(chain, draw, entry)` arrays, of which the first `kept` draws are filled."""
+    """A `(chain, draw, entry)` array for each dtype."""
 
     def __init__(self, job: Job, num_draws: int) -> None:
-        self._mesh, self.kept = job.plan.mesh, 0
+        self._mesh = job.plan.mesh
         self.packs = [_empty((job.plan.lanes, num_draws, size), dtype) for dtype, size in job.layout.pack_sizes.items()]
 
-    def extend(self, packs: list[np.ndarray]) -> None:
-        count = packs[0].shape[1]
-        for own, new in zip(self.packs, packs, strict=True):
-            own[:, self.kept : self.kept + count] = new
-        self.kept += count
-
-    def collect(self, store: Stored, kept: int) -> None:
-        """Take the draws up to `kept`, which must not wrap around the ring."""
-        first, count = self.kept % len(store.packs[0]), kept - self.kept
-        if count * sum(pack[:, 0].size for pack in self.packs) > 2**19:  # XLA transposes faster, once it has compiled
-            self.extend([pack[:, first : first + count] for pack in to_host(by_chain(store, self._mesh))])
-        elif count:
-            self.extend([pack[first : first + count].transpose(2, 0, 1) for pack in to_host(store.packs)])
+    def put(self, rings: Stored, clock: Clock, end: Any, chains: slice) -> None:
+        """Take the draws of one of the `laps` from the rings of those `chains`."""
+        start, stop = int(clock.step // clock.thin), int(end // clock.thin)
+        for pack, ring in zip(self.packs, to_host(rings.packs), strict=True):
+            place, slot = pack[chains, start:stop], start % len(ring)
+            new, piece = ring[slot : slot + stop - start, :, : len(place)], max(_ROWS // max(ring.shape[1], 1), 1)
+            for i in range(0, len(new), piece):
+                place[:, i : i + piece] = new[i : i + piece].transpose(2, 0, 1)
 
     def to_device(self) -> tuple[jax.Array, ...]:
         if self._mesh is None:

@@ -62,9 +62,6 @@ class Stored:
         )
         return Stored(tuple(jax.lax.dynamic_update_index_in_dim(pack, new, slot, 0) for pack, new in pairs))
 
-    def sharded(self, job: Job) -> "Stored":
-        return shard(self, job.plan.mesh)
-
 
 @compiled(static=(1,))
 def by_chain(store: Stored, mesh: Any) -> tuple[jax.Array, ...]:
@@ -92,6 +89,7 @@ class Running:
     counts: jax.Array
     mean: Sum
     squares: Sum
+    shared = ("counts",)
 
     def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "Running":
         batches = len(self.counts)
@@ -105,9 +103,6 @@ class Running:
         return jax.tree.map(
             lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, batch, 0), old, where(whole, new, now)
         )
-
-    def sharded(self, job: Job) -> "Running":
-        return Running(shard(self.counts, job.plan.mesh, None), *shard((self.mean, self.squares), job.plan.mesh))
 
     def estimates(self, job: Job, num_draws: int, reliable: jax.Array) -> Moments:
         groups, used = job.plan.replicates, min(len(self.counts), num_draws)
@@ -129,10 +124,8 @@ def empty_store(job: Job, slots: int) -> Stored | Running:
     lanes, layout = job.plan.lanes, job.layout
     if job.streaming:
         like = jax.ShapeDtypeStruct((job.plan.batches, layout.size, lanes), layout.float_type)
-        return Running(jnp.zeros(job.plan.batches, jnp.int32), Sum.zeros_like(like), Sum.zeros_like(like)).sharded(job)
-    return Stored(tuple(jnp.zeros((slots, size, lanes), dtype) for dtype, size in layout.pack_sizes.items())).sharded(
-        job
-    )
+        return Running(jnp.zeros(job.plan.batches, jnp.int32), Sum.zeros_like(like), Sum.zeros_like(like))
+    return Stored(tuple(jnp.zeros((slots, size, lanes), dtype) for dtype, size in layout.pack_sizes.items()))
 
 
 def check_room(job: Job, num_draws: int) -> None:

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.chains.devices import shard
+from jaxmc.chains.devices import shard_chains
 from jaxmc.chains.job import Job
 from jaxmc.chains.stores import empty_store
 from jaxmc.chains.watch import Monitor
 from jaxmc.core.compiled import compiled
 from jaxmc.core.noise import Noise
 from jaxmc.core.target import Model
-from jaxmc.core.tree import pytree
+from jaxmc.core.tree import count_chains, pytree, take_chains
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
 
@@ -41,11 +41,17 @@ class Clock:
 
     @staticmethod
     def for_draws(origin: Any, num_draws: int, thin: int, lanes: int) -> "Clock":
-        return Clock.of(DRAWS, origin, 0, num_draws, thin, max(num_draws // max(20, 2**15 // lanes), 1))
+        observations = min(max(2**15 // lanes, 20), 2**12)
+        return Clock.of(DRAWS, origin, 0, num_draws, thin, max(num_draws // observations, 1))
 
     @property
     def length(self) -> Any:
         return self.draws * self.thin
+
+    @property
+    def kept(self) -> int:
+        """The draws so far."""
+        return int(self.step // self.thin)
 
 
 @pytree
@@ -54,12 +60,6 @@ class Chains:
     counts: Info
     monitor: Monitor
 
-    def sharded(self, job: Job) -> "Chains":
-        m = self.monitor
-        shared = shard((m.centre, m.scale, m.counts), job.plan.mesh, None)
-        state, counts, *sums = shard((self.state, self.counts, m.means, m.squares, m.beyond), job.plan.mesh)
-        return Chains(state, counts, Monitor(*shared, *sums))
-
 
 @compiled()
 def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any) -> tuple[Any, Info]:
@@ -67,28 +67,39 @@ def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any) -> tuple
     return state, info.counted()
 
 
-@compiled(brief=True, static=(4, 5))
-def prepare(job: Job, kernel: Kernel, state: Any, calibration: Any, slots: int, refresh: bool) -> tuple[Chains, Any]:
-    """Chains with nothing counted yet, and an empty store."""
+@compiled(brief=True, static=(4, 5, 6))
+def prepare(
+    job: Job, kernel: Kernel, state: Any, calibration: Any, refresh: bool, slots: int, block: int
+) -> tuple[Chains, Any]:
+    """Chains with nothing counted yet, and an empty store. They will proceed `block` at a time."""
     target, lanes = job.model.target(), job.plan.lanes
     if refresh:
         state = kernel.restart(target, kernel.read(target, state), state)
-    counts = jax.eval_shape(_transition, job.model, kernel, Noise.of(jnp.zeros(2, jnp.uint32), lanes).at(0), state)[1]
-    chains = Chains(
-        state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), counts), Monitor.empty(lanes, *calibration)
-    )
-    return chains.sharded(job), empty_store(job, slots)
+    noise = Noise.of(jnp.zeros(2, jnp.uint32), block, np.int32(0)).at(0)
+    some = state if block == lanes else take_chains(state, slice(block))
+    counts = jax.eval_shape(_transition, job.model, kernel, noise, some)[1]  # a trace that `proceed` reuses
+    counts = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], lanes), x.dtype), counts)
+    chains = Chains(state, counts, Monitor.empty(lanes, *calibration))
+    return shard_chains((chains, empty_store(job, slots)), job.plan.mesh)
 
 
 @compiled(donate=(2, 3))
 def proceed(
-    job: Job, kernel: Kernel, chains: Chains, store: Any, words: jax.Array, clock: Clock, until: Any
+    job: Job,
+    kernel: Kernel,
+    chains: Chains,
+    store: Any,
+    words: jax.Array,
+    clock: Clock,
+    until: Any,
+    first: Any = np.int32(0),
 ) -> tuple[Chains, Any]:
-    """The steps of the stretch from `clock.step` to `until`."""
-    target, noise = job.model.target(), Noise.of(words, job.plan.lanes).at(clock.stream)
+    """The steps of the stretch from `clock.step` to `until`, for all chains or a block that begins at `first`."""
+    target, mesh, count = job.model.target(), job.plan.mesh, count_chains(chains.counts)
+    noise = Noise.of(words, count, first).at(clock.stream)
 
     def reset(chains: Chains) -> Chains:
-        monitor = Monitor.empty(job.plan.lanes, chains.monitor.centre, chains.monitor.scale)
+        monitor = Monitor.empty(count, chains.monitor.centre, chains.monitor.scale)
         return Chains(chains.state, jax.tree.map(jnp.zeros_like, chains.counts), monitor)
 
     def transition(step: jax.Array, carry: Any) -> Any:
@@ -102,8 +113,8 @@ def proceed(
         state, counts = jax.lax.fori_loop(step, stop, transition, (state, counts))
         if store is not None:
             output = job.output(kernel.read(target, state))
-            store = store.add(job, output, index, clock.draws, stop == (index + 1) * clock.thin).sharded(job)
-        return stop, *shard((state, counts), job.plan.mesh), store
+            store = store.add(job, output, index, clock.draws, stop == (index + 1) * clock.thin)
+        return stop, *shard_chains((state, counts, store), mesh)
 
     def to_observation(carry: Any) -> Any:
         step, chains, store = carry
@@ -117,8 +128,8 @@ def proceed(
             return monitor.observe(rows, due > (clock.draws // clock.stride + 1) // 2 * period)
 
         monitor = jax.lax.cond(end == due, observe, lambda same: same, chains.monitor)
-        return end, Chains(state, counts, monitor).sharded(job), store
+        return end, shard_chains(Chains(state, counts, monitor), mesh), store
 
-    chains = jax.lax.cond(clock.step == 0, reset, lambda same: same, chains).sharded(job)
+    chains = shard_chains(jax.lax.cond(clock.step == 0, reset, lambda same: same, chains), mesh)
     _, chains, store = jax.lax.while_loop(lambda c: c[0] < until, to_observation, (clock.step, chains, store))
-    return chains.sharded(job), None if store is None else store.sharded(job)
+    return shard_chains((chains, store), mesh)

@@ -1,11 +1,13 @@
 """`jit` for the library's own programs: tuned for the CPU where that is allowed, and with a bounded cache."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.core.errors import is_traced
@@ -19,6 +21,8 @@ _BRIEF: dict[str, Any] = _HOT | {"xla_backend_optimization_level": 1}
 if jax.__version_info__ < (0, 11):  # the older emitters, gone since, compile twice as fast
     _BRIEF["xla_cpu_use_fusion_emitters"] = False
 _TINY = _BRIEF | {"xla_backend_optimization_level": 0}
+_SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_latest: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # a program's first call is slow
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
@@ -62,6 +66,41 @@ def compiled(
         return call  # type: ignore[return-value]
 
     return decorate
+
+
+def apart(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) -> jax.Array:
+    """`fn(*sizes, *args)`, in a loop of its own on a CPU, and fused with what reads it anywhere else.
+
+    A core overlaps the iterations of a short loop, but a long chain of dependent operations leaves it mostly idle.
+    """
+    return _apart(fn, sizes, *args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apart(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) -> jax.Array:
+    call = jax.jit(functools.partial(fn, *sizes))
+    return jax.lax.platform_dependent(
+        *args, cpu=lambda *args: set_xla_metadata(call(*args), inlineable="false"), default=call
+    )
+
+
+def for_threads(fn: Callable[..., Any], args: tuple[Any, ...], donate: tuple[int, ...], serial: bool) -> Any:
+    """`fn`, compiled now for the CPU and inputs like `args`, since another thread has not this one's JAX settings.
+
+    A `serial` program leaves the other cores alone.
+    """
+    options = tuple((_HOT | _SERIAL if serial else _HOT).items())
+    jitted, x64 = _jitted(fn, jax.tree.structure(args), options, (), donate), jax.config.jax_enable_x64
+    traced, (jaxpr, program) = jitted.trace(*args), _latest.get(jitted, (None, None))
+    if traced.jaxpr is not jaxpr:
+        program = traced.lower().compile()
+        _latest[jitted] = traced.jaxpr, program
+
+    def call(*args: Any) -> Any:
+        with jax.enable_x64(x64):
+            return program(*args)
+
+    return call
 
 
 @functools.lru_cache(maxsize=128)

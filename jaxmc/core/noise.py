@@ -2,12 +2,15 @@
 
 The generator is Threefry-2x32 with its full 20 rounds (Salmon et al. 2011), the one behind `jax.random`. It is
 unrolled here so that XLA fuses it with what consumes it; JAX's own CPU lowering is a loop. The element and the chain
-are the counter, so a chain's numbers do not depend on how many chains there are, or on where they live.
+are the counter, so a chain's numbers do not depend on how many chains there are, or on where they live. In a run's
+main loop, where most of the time goes, chains 2i and 2i + 1 take the two independent words of one counter.
 """
 
 import dataclasses
+import functools
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.compiled import compiled
+from jaxmc.core.compiled import apart, compiled
 from jaxmc.core.tree import pytree, static
 
 Shape = tuple[int, ...]
@@ -25,6 +28,9 @@ _word = np.uint32
 # are a minimax fit on 2**-32 <= t < 1, with a relative error of 1.1e-7. The variable w is from Giles (2010).
 _P = (2.9289495e-05, 0.00099931658, 0.0118742381, 0.0898258443, 0.452381172, 1.25331428)
 _Q = (1.00849808e-06, 0.000169782577, 0.00227949597, 0.0326700942, 0.099151327, 1.0)
+# -log(1 + m) = m L(m), within 2.1e-7 where 1 + m lies between the square roots of 1/2 and 2.
+_L = (-0.118274777, 0.189019864, -0.20604676, 0.248813388, -0.33303298, 0.500019652, -1.00000325)
+_ROOT_HALF = np.float32(0.5**0.5).view(np.int32)
 
 
 @jax.jit
@@ -52,11 +58,19 @@ def standard_normal(word: jax.Array) -> jax.Array:
     """A float32 normal by inversion: exactly symmetric, and reaching 6.2 standard deviations."""
     signed = (lax.bitcast_convert_type(word, jnp.int32) | 1).astype(jnp.float32) * 2.0**-31
     tail = jnp.abs(signed)
-    w = -jnp.log(tail * (2 - tail))
-    above, below = _P[0] * w + _P[1], _Q[0] * w + _Q[1]
-    for p, q in zip(_P[2:], _Q[2:], strict=True):
-        above, below = above * w + p, below * w + q
-    return (jnp.where(signed < 0, -1, 1) - signed) * above / below
+    w = _minus_log(tail * (2 - tail))
+    return (jnp.where(signed < 0, -1, 1) - signed) * _polynomial(_P, w) / _polynomial(_Q, w)
+
+
+def _minus_log(x: jax.Array) -> jax.Array:
+    """For a positive float32 that is neither subnormal nor infinite, in half the instructions of `jnp.log`."""
+    bits = lax.bitcast_convert_type(x, jnp.int32) - _ROOT_HALF
+    m = lax.bitcast_convert_type((bits & 0x7FFFFF) + _ROOT_HALF, jnp.float32) - 1
+    return m * _polynomial(_L, m) - (bits >> 23).astype(jnp.float32) * math.log(2)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:
+    return functools.reduce(lambda total, c: lax.add(lax.mul(total, x), np.float32(c)), map(np.float32, coefficients))
 
 
 def seed(key: Any) -> jax.Array:
@@ -87,10 +101,11 @@ class Noise:
     k1: jax.Array
     num_chains: int = static()
     role: int = static(default=0)
+    first: Any = None  # in a run's main loop, the number of the first of these chains, which is even
 
     @staticmethod
-    def of(words: jax.Array, num_chains: int) -> "Noise":
-        return Noise(words[0], words[1], num_chains)
+    def of(words: jax.Array, num_chains: int, first: Any = None) -> "Noise":
+        return Noise(words[0], words[1], num_chains, 0, first)
 
     def __getitem__(self, role: str | int) -> "Noise":
         return dataclasses.replace(self, role=zlib.crc32(f"{role}/".encode(), self.role))
@@ -101,28 +116,30 @@ class Noise:
         The two Feistel rounds only have to give distinct keys: Threefry makes distinct keys independent.
         """
         k0 = self.k0 ^ _mix(self.k1 + _word(self.role) + _mix(jnp.asarray(index).astype(jnp.uint32) + _word(1)))
-        return Noise(k0, self.k1 ^ _mix(k0 + _word(self.role)), self.num_chains)
+        return Noise(k0, self.k1 ^ _mix(k0 + _word(self.role)), self.num_chains, 0, self.first)
 
     def resized(self, num_chains: int) -> "Noise":
-        return dataclasses.replace(self, num_chains=num_chains)
+        """That many streams, which every block of chains shares."""
+        return dataclasses.replace(self, num_chains=num_chains, first=None)
 
     def words(self, shape: Shape = ()) -> tuple[jax.Array, jax.Array]:
         """Two independent arrays of 32 random bits."""
         flat = (math.prod(shape), self.num_chains)
         element, chain = (lax.broadcasted_iota(jnp.uint32, flat, axis).reshape(*shape, flat[1]) for axis in (0, 1))
+        chain = chain if self.first is None else chain + self.first.astype(jnp.uint32)
         return threefry(self.k0, self.k1 ^ _word(self.role), element, chain)
 
     def uniform(self, shape: Shape = (), dtype: Any = jnp.float32) -> jax.Array:
         """Uniform draws, never 0 or 1."""
-        high, low = self.words(shape)
         if dtype == jnp.float64:
+            high, low = self.words(shape)
             return (high.astype(dtype) * 2.0**20 + (low >> 12).astype(dtype) + 0.5) * 2.0**-52
-        return unit_interval(high)
+        return self._draw(shape, unit_interval)
 
     def normal(self, shape: Shape = (), dtype: Any = jnp.float32) -> jax.Array:
         if dtype == jnp.float64:
             return math.sqrt(2) * lax.erf_inv(2 * self.uniform(shape, dtype) - 1)
-        return standard_normal(self.words(shape)[0])
+        return self._draw(shape, standard_normal)
 
     def normal_and_uniform(self, shape: Shape, dtype: Any) -> tuple[jax.Array, jax.Array]:
         """Both for the price of one, in float32."""
@@ -133,7 +150,43 @@ class Noise:
 
     def integers(self, bound: Any, shape: Shape = ()) -> jax.Array:
         """Draws from 0 to `bound` - 1, as uint32."""
-        return below(self.words(shape)[0], bound)
+        return below(self._draw(shape, jnp.asarray), bound)
+
+    def _draw(self, shape: Shape, transform: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """`transform` of one word for each element and chain. The branches differ only in how XLA lays them out."""
+        rows, chains = math.prod(shape), self.num_chains
+        source = self.k0, self.k1 ^ _word(self.role), self.first
+        if chains < 32 and rows > 1:
+            flat = apart(_in_one_row, (rows, chains, transform), *source)[: rows * chains]
+        elif self.first is None or chains == 1:
+            flat = transform(_one_word(source, *_counters(rows, chains)))
+        else:
+            flat = transform(apart(_in_pairs, (rows, chains), *source).reshape(rows, -1)[:, :chains])
+        return flat.reshape(*shape, chains)
+
+
+def _counters(*shape: int) -> list[jax.Array]:
+    return [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))]
+
+
+def _one_word(source: Any, element: jax.Array, chain: jax.Array) -> jax.Array:
+    k0, k1, first = source
+    if first is None:
+        return threefry(k0, k1, element, chain)[0]
+    even, odd = threefry(k0, k1, element, (chain >> 1) + (first.astype(jnp.uint32) >> 1))
+    return lax.select(chain & 1 == 0, even, odd)
+
+
+def _in_pairs(rows: int, chains: int, *source: Any) -> jax.Array:
+    """The compiler unrolls the last axis, and so encrypts once for both chains of a pair."""
+    element, pair, side = _counters(rows, (chains + 1) // 2, 2)
+    return _one_word(source, element, 2 * pair + side)
+
+
+def _in_one_row(rows: int, chains: int, transform: Any, *source: Any) -> jax.Array:
+    """Too few chains to fill a vector share one across their elements."""
+    (index,) = _counters(-(-rows * chains // 16) * 16)
+    return transform(_one_word(source, lax.div(index, _word(chains)), lax.rem(index, _word(chains))))
 
 
 def below(word: jax.Array, bound: Any) -> jax.Array:

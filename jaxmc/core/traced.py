@@ -60,6 +60,11 @@ class Traced:
         """The number of elements in the largest array that is computed from the inputs."""
         return self.program.width
 
+    @property
+    def calls_out(self) -> bool:
+        """Whether it calls Python or foreign code, which may not bear being run by two threads at once."""
+        return _calls_out(self.program.jaxpr.jaxpr)
+
     def with_args(self, args: tuple[Any, ...]) -> "Traced":
         """The same function of new `args`, which must be shaped like the old."""
         if self.program.args_structure is None:
@@ -182,6 +187,13 @@ def _width(jaxpr: core.Jaxpr, fixed: int) -> int:
             varying.update(eqn.outvars)
             width = max(width, _largest(eqn))
     return width
+
+
+def _calls_out(jaxpr: core.Jaxpr) -> bool:
+    return bool(jaxpr.effects) or any(
+        eqn.primitive.name.endswith(("callback", "ffi_call")) or any(map(_calls_out, core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _largest(eqn: core.JaxprEqn) -> int:

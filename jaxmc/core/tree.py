@@ -66,6 +66,16 @@ def count_chains(tree: PyTree) -> int:
     return jax.tree.leaves(tree)[0].shape[-1]
 
 
+def has_chain_axis(tree: PyTree) -> PyTree:
+    """`tree` with True for each leaf, but False for the fields that a class names as `shared` by all chains."""
+
+    def mark(node: Any) -> Any:
+        marked = jax.tree.map(lambda _: True, node)
+        return dataclasses.replace(marked, **dict.fromkeys(node.shared, False)) if hasattr(node, "shared") else True
+
+    return jax.tree.map(mark, tree, is_leaf=lambda node: isinstance(getattr(type(node), "shared", None), tuple))
+
+
 def over_chains(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Turn a function of one chain's values into a function of all chains' values."""
     return jax.vmap(fn, in_axes=-1, out_axes=-1)

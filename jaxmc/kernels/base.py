@@ -194,6 +194,11 @@ class Kernel:
 
     # What the driver asks
 
+    @property
+    def separable(self) -> bool:
+        """Whether no chain reads another's once tuning has ended, so that any block of them can run on its own."""
+        return bool(self.children) and all(child.separable for child in self.children)
+
     def needs(self) -> "Needs":
         return functools.reduce(Needs.join, [child.needs() for child in self.children] or [Needs()])
 

@@ -39,6 +39,7 @@ class Conditional(Kernel):
     check: bool = static()
     name: str = static(default="")
     may_reject = False
+    separable = True
 
     def bind(self, setting: Setting) -> Self:
         return self._with(law=bind_law(self.law, setting.given, setting, "conditional"), name=setting.name)

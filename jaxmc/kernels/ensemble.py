@@ -38,6 +38,7 @@ def ensemble(stretch: float = 0.1) -> Kernel:
 class Ensemble(RandomWalk):
     stretch: Any = 0.1
     walkers: int = static(default=0)
+    separable = False
 
     def bind(self, setting: Setting) -> Self:
         chains, least = setting.num_chains, 2 * setting.space.dimension + 2

@@ -35,6 +35,7 @@ def enumeration(values: Any) -> Kernel:
 class Enumeration(Kernel):
     values: jax.Array
     may_reject = False
+    separable = True
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density("enumeration")

@@ -41,6 +41,7 @@ class Particle:
 class Hamiltonian(Adaptive):
     target_acceptance: Any = 0.8
     uses_gradient: ClassVar[bool] = True
+    separable = True
 
     def default_step(self, dimension: int) -> float:
         return 0.8 / dimension**0.25

@@ -46,6 +46,8 @@ def metropolis(move: Callable[..., PyTree]) -> Kernel:
 class Proposing(Kernel):
     """The state is the value and its log-density."""
 
+    separable = True
+
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
         raise NotImplementedError
 

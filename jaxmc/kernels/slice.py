@@ -73,6 +73,8 @@ def shrink(
 
 @pytree
 class Slice(Adaptive):
+    separable = True
+
     def default_step(self, dimension: int) -> float:
         return 10.0
 
