@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxmc.chains.burn_in import BurnIn
 from jaxmc.chains.checkpoint import Checkpoint
-from jaxmc.chains.crew import Crew
 from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.pacing import Pacer
-from jaxmc.chains.pilots import Pilots, tune
+from jaxmc.chains.pilots import Pilots, begin, tune
 from jaxmc.chains.shelf import Shelf, laps, ring_size
+from jaxmc.chains.starts import Starts
 from jaxmc.chains.stores import by_chain
 from jaxmc.chains.stretch import DRAWS, Chains, Clock, prepare, proceed
 from jaxmc.chains.verdict import judge
@@ -27,12 +27,14 @@ class Traceable:
 
     job: Job
     words: jax.Array
+    num_draws: int
 
-    def prepare(
-        self, kernel: Kernel, state: Any, calibration: Any, refresh: bool, num_draws: int
-    ) -> tuple[Chains, Any]:
+    def begin(self, kernel: Kernel, starts: Starts, times: Any) -> Any:
+        return begin(self.job, kernel, starts, self.words, times)
+
+    def prepare(self, kernel: Kernel, state: Any, calibration: Any, refresh: bool) -> tuple[Chains, Any]:
         """The chains and the store that `burn_in` and `draw` take."""
-        return prepare(self.job, kernel, state, calibration, refresh, num_draws, self.job.plan.lanes)
+        return prepare(self.job, kernel, state, calibration, refresh, self._slots, self.job.plan.lanes)
 
     def tune(self, pilots: Pilots) -> Pilots:
         return tune(self.job, pilots, self.words, np.int32(2**30))
@@ -54,6 +56,11 @@ class Traceable:
         chains, store = proceed(self.job, kernel, chains, store, self.words, clock, clock.length)
         return chains, store if self.job.streaming else by_chain(store, self.job.plan.mesh)
 
+    @property
+    def _slots(self) -> int:
+        """The length of the store."""
+        return 0 if self.job.streaming else self.num_draws
+
 
 @dataclasses.dataclass
 class Chunked(Traceable):
@@ -66,11 +73,10 @@ class Chunked(Traceable):
     def _shelved(self) -> bool:
         return not self.job.streaming and self.checkpoint is not None
 
-    def prepare(
-        self, kernel: Kernel, state: Any, calibration: Any, refresh: bool, num_draws: int
-    ) -> tuple[Chains, Any]:
-        slots = ring_size(self.job.layout.size * self.job.plan.lanes, num_draws) if self._shelved else num_draws
-        return super().prepare(kernel, state, calibration, refresh, 0 if self.job.streaming else slots)
+    @property
+    def _slots(self) -> int:
+        entries = self.job.layout.size * self.job.plan.lanes
+        return ring_size(entries, self.num_draws) if self._shelved else super()._slots
 
     def tune(self, pilots: Any) -> Pilots:
         pilots = self._recall("pilots", pilots)
@@ -100,7 +106,7 @@ class Chunked(Traceable):
         return chains, store, burn
 
     def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
-        shelf = Shelf(self.job, int(clock.draws)) if self._shelved else None
+        shelf = Shelf(self.job, self.num_draws) if self._shelved else None
         if self.checkpoint is not None and self.checkpoint.has("clock"):
             chains, clock = self._recall("chains", chains), self._recall("clock", clock)
             if shelf is None:
@@ -125,7 +131,7 @@ class Chunked(Traceable):
     def _advance(
         self, kernel: Kernel, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None
     ) -> Any:
-        for start, end in laps(clock, until, 0 if shelf is None else len(store.packs[0])):
+        for start, end in laps(clock, until, 0 if shelf is None else self._slots):
             chains, store = proceed(self.job, kernel, chains, store, self.words, start, end)
             if shelf is not None:
                 shelf.put(store, start, end, slice(None))
@@ -141,27 +147,3 @@ class Chunked(Traceable):
     def _save(self, parts: dict[str, Any], shelf: Shelf | None = None, now: Any = False) -> None:
         if (checkpoint := self.checkpoint) is not None:
             self.pacer.save(lambda: checkpoint.save(parts, shelf), bool(now))
-
-
-class Threaded(Chunked):
-    """On a CPU, each chunk is shared out among a `Crew`, which has rings of its own for the draws."""
-
-    @property
-    def _shelved(self) -> bool:
-        return not self.job.streaming
-
-    def prepare(
-        self, kernel: Kernel, state: Any, calibration: Any, refresh: bool, num_draws: int
-    ) -> tuple[Chains, Any]:
-        self._crew = Crew(self.job, kernel, self.words, num_draws)
-        chains, store = prepare(self.job, kernel, state, calibration, refresh, 0, self._crew.blocks.size)
-        return jax.tree.map(np.array, (chains, store if self.job.streaming else None))
-
-    def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
-        chains, store = super().draw(kernel, chains, store, clock)
-        return dataclasses.replace(chains, state=jax.device_put(chains.state)), jax.device_put(store)
-
-    def _advance(
-        self, kernel: Kernel, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None
-    ) -> Any:
-        return self._crew.advance(chains, store, clock, until, shelf)

@@ -19,6 +19,7 @@ class Pacer:
         self._stage, self._bar = "", None
         self._began = self._saved = time.perf_counter()
         self._save_cost, self.budget = 0.0, 8
+        self.stretch = 1.0  # how many times the usual time a chunk should take
 
     def chunk(self, stage: str, work: Callable[[], Any]) -> Any:
         """Time `work`, which takes up to `budget` steps, and set the next budget by it."""
@@ -31,7 +32,7 @@ class Pacer:
         return result
 
     def did(self, steps: int, done: int, total: int | None) -> None:
-        fitting = _CHUNK * max(steps, 1) / max(self._took, 1e-6)
+        fitting = self.stretch * _CHUNK * max(steps, 1) / max(self._took, 1e-6)
         self.budget = int(min(max(fitting, self.budget / 2, 1), 2**30))
         waited = time.perf_counter() - self._began > _PATIENCE
         if self._bar is None and (self._progress or (self._progress is None and waited)) and jax.process_index() == 0:

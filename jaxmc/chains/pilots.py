@@ -1,5 +1,6 @@
 """The first stage of a run: a few pilot chains find the target and tune the kernel, and are then cloned."""
 
+import math
 from typing import Any
 
 import jax
@@ -56,7 +57,15 @@ def begin(
     return Pilots(kernel.begin_tuning(count), state, Schedule.start(rows, *times)), value, usable, blind
 
 
-@compiled(brief=lambda job, *_: job.model.width * job.plan.pilots < 2**15)
+def _tuning_work(job: Job, pilots: Pilots, *_: Any) -> float:
+    """At its limit, a plain kernel's tuning takes some 30 ms longer unoptimised, and 300 ms less to compile."""
+    model, plan = job.model, job.plan
+    if model.density is None or pilots.kernel.children or not plan.needs.tunes:
+        return math.inf
+    return plan.needs.pace * plan.pilots * (model.density.program.census.operations / 2 + 10 * model.space.dimension)
+
+
+@compiled(brief=lambda job, *_: job.model.width * job.plan.pilots < 2**15, work=_tuning_work)
 def tune(job: Job, pilots: Pilots, words: jax.Array, budget: jax.Array) -> Pilots:
     """At most `budget` more steps of the schedule."""
     target, noise, watch = job.model.target(), Noise.of(words, job.plan.pilots), job.position_watch

@@ -182,7 +182,7 @@ class Run:
     @functools.cached_property
     def _unpacked(self) -> PyTree:
         with jax.ensure_compile_time_eval():
-            return (_unpack if len(self.job.layout.names) > 1 else _unpack.__wrapped__)(self.packs, self.job.layout)  # type: ignore[attr-defined]
+            return (_unpack if len(self.job.layout.names) > 1 else _unpack.fn)(self.packs, self.job.layout)
 
     @property
     def _differentiable(self) -> bool:

@@ -14,7 +14,7 @@ from jaxmc.chains.agreement import LEAST_SPLIT
 from jaxmc.chains.burn_in import BurnIn
 from jaxmc.chains.checkpoint import Checkpoint
 from jaxmc.chains.devices import as_mesh, to_host
-from jaxmc.chains.driver import Chunked, Threaded, Traceable
+from jaxmc.chains.driver import Chunked, Traceable
 from jaxmc.chains.identity import identify
 from jaxmc.chains.job import Job, Plan, lanes_for
 from jaxmc.chains.pacing import Pacer
@@ -23,8 +23,9 @@ from jaxmc.chains.run import History, Run
 from jaxmc.chains.starts import Starts, complaint
 from jaxmc.chains.stores import Streaming, check_room, trace_record
 from jaxmc.chains.stretch import Chains, Clock
+from jaxmc.chains.threaded import Threaded
 from jaxmc.chains.verdict import judge
-from jaxmc.core.compiled import platform, staging
+from jaxmc.core.compiled import staging
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, is_traced, warn, whole_number
 from jaxmc.core.noise import seed
@@ -95,9 +96,9 @@ def sample(
     causes = influence((live, kernel, starts))
     job, kernel, starts = stopped((live, kernel, starts))
 
-    with _driver(job, words, progress, (kernel, starts)) as driver:
-        population, value, usable, blind = pilots.begin(
-            job, kernel, starts, words, pilots.timetable(plan.needs, num_warmup, max_warmup)
+    with _driver(job, words, num_draws, progress, (kernel, starts)) as driver:
+        population, value, usable, blind = driver.begin(
+            kernel, starts, pilots.timetable(plan.needs, num_warmup, max_warmup)
         )
         broken = _check_start(job, kernel, value, usable, blind) | pilots.audit(job.model, kernel, value, words)
         if checkpoint is not None:
@@ -117,7 +118,7 @@ def sample(
             population = driver.tune(population)
         kernel, state, calibration, findings = pilots.release(job, population)
         findings = findings if is_traced(findings) else to_host(findings)
-        chains, store = driver.prepare(kernel, state, calibration, False, num_draws)
+        chains, store = driver.prepare(kernel, state, calibration, False)
         spent = np.int32(0)
         if population.schedule is not None:
             tuned = population.schedule.step if is_traced(population) else np.int32(population.schedule.step)
@@ -128,7 +129,7 @@ def sample(
         findings |= {"broken": Finding.of(broken), "new_args": Finding.of(False)}
         alike = tuple(name for i, name in enumerate(space.layout.names) if starts.single and i not in starts.dispersed)
         history = History(words, spent, np.int32(0), calibration, findings, thin, alike)
-        return _draw(driver, live, causes, kernel, chains, store, history, num_draws)
+        return _draw(driver, live, causes, kernel, chains, store, history)
 
 
 def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, progress: bool | None = None) -> Run:
@@ -151,9 +152,9 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     job, kernel, state, history = stopped((live, kernel, run.state, run.history))
     unseen = (history.findings["new_args"].found | (args is not None)) & (num_draws < LEAST_SPLIT)
     history = dataclasses.replace(history, findings=history.findings | {"new_args": Finding.of(unseen)})
-    with _driver(job, history.words, progress, (kernel, state, history)) as driver:
-        chains, store = driver.prepare(kernel, state, history.calibration, args is not None, num_draws)
-        return _draw(driver, live, causes, kernel, chains, store, history, num_draws)
+    with _driver(job, history.words, num_draws, progress, (kernel, state, history)) as driver:
+        chains, store = driver.prepare(kernel, state, history.calibration, args is not None)
+        return _draw(driver, live, causes, kernel, chains, store, history)
 
 
 def _length(num_draws: Any, thin: Any) -> tuple[int, int]:
@@ -164,13 +165,12 @@ def _length(num_draws: Any, thin: Any) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _driver(job: Job, words: jax.Array, progress: bool | None, inputs: Any) -> Iterator[Traceable]:
+def _driver(job: Job, words: jax.Array, num_draws: int, progress: bool | None, inputs: Any) -> Iterator[Traceable]:
     if is_traced((job, words, inputs)) or staging():
-        yield Traceable(job, words)
+        yield Traceable(job, words, num_draws)
     else:
         with contextlib.closing(Pacer(progress, job.plan.mesh)) as pacer:
-            on_host = job.plan.mesh is None and platform((job, words, inputs)) == "cpu"
-            yield (Threaded if on_host else Chunked)(job, words, pacer)
+            yield (Threaded if Threaded.suits(job, (words, inputs)) else Chunked)(job, words, num_draws, pacer)
 
 
 def _check_start(job: Job, kernel: Kernel, value: PyTree, usable: jax.Array, blind: jax.Array) -> Any:
@@ -187,16 +187,9 @@ def _check_start(job: Job, kernel: Kernel, value: PyTree, usable: jax.Array, bli
 
 
 def _draw(
-    driver: Traceable,
-    live: Job,
-    causes: Any,
-    kernel: Kernel,
-    chains: Chains,
-    store: Any,
-    history: History,
-    num_draws: int,
+    driver: Traceable, live: Job, causes: Any, kernel: Kernel, chains: Chains, store: Any, history: History
 ) -> Run:
-    job = driver.job
+    job, num_draws = driver.job, driver.num_draws
     clock = Clock.for_draws(
         history.steps if is_traced(history.steps) else int(history.steps), num_draws, history.thin, job.plan.lanes
     )

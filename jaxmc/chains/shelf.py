@@ -5,7 +5,6 @@ pages, where XLA pays a page fault for every 4 kB.
 """
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +12,12 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmc.chains.devices import to_host
+from jaxmc.chains.devices import host_array, to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.stores import Stored
 from jaxmc.chains.stretch import Clock
 
 _ROWS = 512  # that are read across at once: a cache line of each stays in the nearest cache
-_ALIGNMENT = 64  # bytes, for JAX to adopt an array without copying it
 
 
 def ring_size(entries: int, num_draws: int) -> int:
@@ -41,7 +39,9 @@ class Shelf:
 
     def __init__(self, job: Job, num_draws: int) -> None:
         self._mesh = job.plan.mesh
-        self.packs = [_empty((job.plan.lanes, num_draws, size), dtype) for dtype, size in job.layout.pack_sizes.items()]
+        self.packs = [
+            host_array((job.plan.lanes, num_draws, size), dtype) for dtype, size in job.layout.pack_sizes.items()
+        ]
 
     def put(self, rings: Stored, clock: Clock, end: Any, chains: slice) -> None:
         """Take the draws of one of the `laps` from the rings of those `chains`."""
@@ -57,9 +57,3 @@ class Shelf:
             return tuple(jax.device_put(pack, may_alias=True) for pack in self.packs)
         sharding = NamedSharding(self._mesh, PartitionSpec("chains"))
         return tuple(jax.make_array_from_callback(pack.shape, sharding, pack.__getitem__) for pack in self.packs)
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -89,7 +89,7 @@ class Running:
     counts: jax.Array
     mean: Sum
     squares: Sum
-    shared = ("counts",)
+    _shared = ("counts",)
 
     def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "Running":
         batches = len(self.counts)

@@ -75,7 +75,7 @@ class Monitor:
     means: tuple[jax.Array, jax.Array]  # for each half: (score, row, chain)
     squares: jax.Array  # (score, row, chain): about each half's mean
     beyond: jax.Array  # (2, row, chain): observations with |z| over 5, and over 15
-    shared = ("centre", "scale", "counts")
+    _shared = ("centre", "scale", "counts")
 
     @staticmethod
     def calibrate(rows: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,28 +1,31 @@
 """`jit` for the library's own programs: tuned for the CPU where that is allowed, and with a bounded cache."""
 
+import concurrent.futures
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.core.errors import is_traced
 
-F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _HOT: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 if jax.__version_info__ < (0, 13):  # a library call for each small sum costs more than it saves
     _HOT["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 _BRIEF: dict[str, Any] = _HOT | {"xla_backend_optimization_level": 1}
-if jax.__version_info__ < (0, 11):  # the older emitters, gone since, compile twice as fast
-    _BRIEF["xla_cpu_use_fusion_emitters"] = False
+if jax.__version_info__ < (0, 11):  # the older emitters, gone since, compile twice as fast, and best in few pieces
+    _BRIEF |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
 _TINY = _BRIEF | {"xla_backend_optimization_level": 0}
 _SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_latest: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # a program's first call is slow
+_pinned: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # the first call of each is slow
+_foreseen: "weakref.WeakSet[Any]" = weakref.WeakSet()
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
@@ -41,66 +44,61 @@ def platform(tree: Any = None) -> str:
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
-def compiled(
-    *,
-    brief: bool | Callable[..., bool] = False,
-    work: Callable[..., int] | None = None,
-    static: tuple[int, ...] = (),
-    donate: tuple[int, ...] = (),
-) -> Callable[[F], F]:
-    """Compile a function of pytrees. A `brief` one runs so little that compiling it quickly matters more.
+def compiled(**settings: Any) -> "Callable[[Callable[P, R]], Compiled[P, R]]":
+    return lambda fn: Compiled(fn, **settings)
 
-    If `work(*args)`, the number of values that it touches, is small, it is not optimised at all.
+
+@dataclasses.dataclass(frozen=True)
+class Compiled(Generic[P, R]):
+    """A function of pytrees. A `brief` one runs so little that compiling it quickly matters more.
+
+    If `work(*args)`, the number of values that it touches, is small too, it is not optimised at all. A `serial` one
+    leaves the other cores alone.
     """
 
-    def decorate(fn: F) -> F:
-        @functools.wraps(fn)
-        def call(*args: Any) -> Any:
-            # Only an outermost jit may have compiler options.
-            tuned = not is_traced(args) and not staging() and platform(args) == "cpu"
-            quick = brief(*args) if callable(brief) else brief
-            level = _HOT if not quick else _TINY if work is not None and work(*args) <= 2**19 else _BRIEF
-            options = tuple(level.items()) if tuned else ()
-            return _jitted(fn, jax.tree.structure(args), options, static, donate if tuned else ())(*args)
+    fn: Callable[P, R]
+    brief: bool | Callable[..., bool] = False
+    work: Callable[..., float] | None = None
+    static: tuple[int, ...] = ()
+    donate: tuple[int, ...] = ()
+    serial: bool = False
 
-        return call  # type: ignore[return-value]
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._jit(args)(*args, **kwargs)
 
-    return decorate
+    def is_new(self, *args: Any) -> bool:
+        """Whether arguments of this structure have yet to be seen `ahead`."""
+        return self._jit(args) not in _foreseen
 
+    def ahead(self, pool: concurrent.futures.Executor, *args: Any) -> R:
+        """The shapes of the results for arguments of these shapes. `pool` compiles, so that a call need not."""
+        _foreseen.add(jitted := self._jit(args))
+        traced = jitted.trace(*args)
+        pool.submit(traced.lower().compile)
+        return traced.out_info
 
-def apart(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) -> jax.Array:
-    """`fn(*sizes, *args)`, in a loop of its own on a CPU, and fused with what reads it anywhere else.
+    def pinned(self, *args: Any) -> Callable[P, R]:
+        """Compiled for arguments like these under this thread's JAX settings, which other threads do not have."""
+        jitted, x64 = self._jit(args), jax.config.jax_enable_x64
+        traced, (jaxpr, program) = jitted.trace(*args), _pinned.get(jitted, (None, None))
+        if traced.jaxpr is not jaxpr:
+            program = traced.lower().compile()
+            _pinned[jitted] = traced.jaxpr, program
 
-    A core overlaps the iterations of a short loop, but a long chain of dependent operations leaves it mostly idle.
-    """
-    return _apart(fn, sizes, *args)
+        def call(*args: Any, **kwargs: Any) -> R:
+            with jax.enable_x64(x64):
+                return program(*args, **kwargs)
 
+        return call
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apart(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) -> jax.Array:
-    call = jax.jit(functools.partial(fn, *sizes))
-    return jax.lax.platform_dependent(
-        *args, cpu=lambda *args: set_xla_metadata(call(*args), inlineable="false"), default=call
-    )
-
-
-def for_threads(fn: Callable[..., Any], args: tuple[Any, ...], donate: tuple[int, ...], serial: bool) -> Any:
-    """`fn`, compiled now for the CPU and inputs like `args`, since another thread has not this one's JAX settings.
-
-    A `serial` program leaves the other cores alone.
-    """
-    options = tuple((_HOT | _SERIAL if serial else _HOT).items())
-    jitted, x64 = _jitted(fn, jax.tree.structure(args), options, (), donate), jax.config.jax_enable_x64
-    traced, (jaxpr, program) = jitted.trace(*args), _latest.get(jitted, (None, None))
-    if traced.jaxpr is not jaxpr:
-        program = traced.lower().compile()
-        _latest[jitted] = traced.jaxpr, program
-
-    def call(*args: Any) -> Any:
-        with jax.enable_x64(x64):
-            return program(*args)
-
-    return call
+    def _jit(self, args: tuple[Any, ...]) -> Any:
+        structure = jax.tree.structure(args)
+        if is_traced(args) or staging() or platform(args) != "cpu":  # only an outermost jit may have compiler options
+            return _jitted(self.fn, structure, (), self.static, ())
+        brief = self.brief(*args) if callable(self.brief) else self.brief
+        level = _HOT if not brief else _TINY if self.work is not None and self.work(*args) <= 2**19 else _BRIEF
+        options = level | _SERIAL if self.serial else level
+        return _jitted(self.fn, structure, tuple(options.items()), self.static, self.donate)
 
 
 @functools.lru_cache(maxsize=128)

@@ -7,7 +7,6 @@ main loop, where most of the time goes, chains 2i and 2i + 1 take the two indepe
 """
 
 import dataclasses
-import functools
 import math
 import zlib
 from collections.abc import Callable
@@ -18,19 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.compiled import apart, compiled
+from jaxmc.core.compiled import compiled
+from jaxmc.core.fusion import apart
+from jaxmc.core.normal import standard_normal
 from jaxmc.core.tree import pytree, static
 
 Shape = tuple[int, ...]
 _word = np.uint32
-
-# z = (1 - t) P(w) / Q(w) with w = -log(t (2 - t)) is the normal quantile whose two-sided tail is t. The coefficients
-# are a minimax fit on 2**-32 <= t < 1, with a relative error of 1.1e-7. The variable w is from Giles (2010).
-_P = (2.9289495e-05, 0.00099931658, 0.0118742381, 0.0898258443, 0.452381172, 1.25331428)
-_Q = (1.00849808e-06, 0.000169782577, 0.00227949597, 0.0326700942, 0.099151327, 1.0)
-# -log(1 + m) = m L(m), within 2.1e-7 where 1 + m lies between the square roots of 1/2 and 2.
-_L = (-0.118274777, 0.189019864, -0.20604676, 0.248813388, -0.33303298, 0.500019652, -1.00000325)
-_ROOT_HALF = np.float32(0.5**0.5).view(np.int32)
 
 
 @jax.jit
@@ -51,26 +44,6 @@ def unit_interval(word: jax.Array) -> jax.Array:
     """A float32 strictly between 0 and 1, with steps of 2**-31 near 0."""
     odd = lax.bitcast_convert_type(word >> 1 | _word(1), jnp.int32)
     return jnp.minimum(odd.astype(jnp.float32) * 2.0**-31, 1 - 2.0**-24)
-
-
-@jax.jit
-def standard_normal(word: jax.Array) -> jax.Array:
-    """A float32 normal by inversion: exactly symmetric, and reaching 6.2 standard deviations."""
-    signed = (lax.bitcast_convert_type(word, jnp.int32) | 1).astype(jnp.float32) * 2.0**-31
-    tail = jnp.abs(signed)
-    w = _minus_log(tail * (2 - tail))
-    return (jnp.where(signed < 0, -1, 1) - signed) * _polynomial(_P, w) / _polynomial(_Q, w)
-
-
-def _minus_log(x: jax.Array) -> jax.Array:
-    """For a positive float32 that is neither subnormal nor infinite, in half the instructions of `jnp.log`."""
-    bits = lax.bitcast_convert_type(x, jnp.int32) - _ROOT_HALF
-    m = lax.bitcast_convert_type((bits & 0x7FFFFF) + _ROOT_HALF, jnp.float32) - 1
-    return m * _polynomial(_L, m) - (bits >> 23).astype(jnp.float32) * math.log(2)
-
-
-def _polynomial(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:
-    return functools.reduce(lambda total, c: lax.add(lax.mul(total, x), np.float32(c)), map(np.float32, coefficients))
 
 
 def seed(key: Any) -> jax.Array:
@@ -121,6 +94,11 @@ class Noise:
     def resized(self, num_chains: int) -> "Noise":
         """That many streams, which every block of chains shares."""
         return dataclasses.replace(self, num_chains=num_chains, first=None)
+
+    def share(self, part: int, whole: int) -> "Noise":
+        """The source for `part` of every `whole` consecutive chains."""
+        first = None if self.first is None else self.first // whole * part
+        return dataclasses.replace(self, num_chains=self.num_chains // whole * part, first=first)
 
     def words(self, shape: Shape = ()) -> tuple[jax.Array, jax.Array]:
         """Two independent arrays of 32 random bits."""

@@ -7,7 +7,6 @@ the function closes over into ordinary leaves, which can be differentiated and r
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxmc.core.batching import evaluate_for_chains, with_chains
+from jaxmc.core.census import Census
 from jaxmc.core.fingerprint import describe, fingerprint, has_own_rules
 from jaxmc.core.tree import PyTree, count_chains, is_float, pytree, static
 
@@ -31,7 +31,7 @@ class Program:
     args_structure: Hashable
     output: Any = dataclasses.field(compare=False, repr=False)  # a tree of shapes and dtypes
     structures: Hashable
-    width: int
+    census: Census
 
 
 @pytree
@@ -58,12 +58,7 @@ class Traced:
     @property
     def width(self) -> int:
         """The number of elements in the largest array that is computed from the inputs."""
-        return self.program.width
-
-    @property
-    def calls_out(self) -> bool:
-        """Whether it calls Python or foreign code, which may not bear being run by two threads at once."""
-        return _calls_out(self.program.jaxpr.jaxpr)
+        return self.program.census.width
 
     def with_args(self, args: tuple[Any, ...]) -> "Traced":
         """The same function of new `args`, which must be shaped like the old."""
@@ -110,7 +105,7 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
         None if args is None else structure,
         output,
         structures,
-        _width(jaxpr.jaxpr, len(constants) + len(arrays)),
+        Census.of(jaxpr.jaxpr, len(constants) + len(arrays)),
     )
     return Traced(constants, arrays, program)
 
@@ -178,24 +173,3 @@ def _derivative(jaxpr: core.ClosedJaxpr) -> Hashable:
         return describe(jax.make_jaxpr(pulled_back)(*jaxpr.in_avals))
     except (ValueError, TypeError, NotImplementedError):
         return object()
-
-
-def _width(jaxpr: core.Jaxpr, fixed: int) -> int:
-    varying, width = set(jaxpr.invars[fixed:]), 1
-    for eqn in jaxpr.eqns:
-        if any(not isinstance(var, core.Literal) and var in varying for var in eqn.invars):
-            varying.update(eqn.outvars)
-            width = max(width, _largest(eqn))
-    return width
-
-
-def _calls_out(jaxpr: core.Jaxpr) -> bool:
-    return bool(jaxpr.effects) or any(
-        eqn.primitive.name.endswith(("callback", "ffi_call")) or any(map(_calls_out, core.jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
-
-
-def _largest(eqn: core.JaxprEqn) -> int:
-    inner = (_largest(other) for jaxpr in core.jaxprs_in_params(eqn.params) for other in jaxpr.eqns)
-    return max([1, *inner, *(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)])

@@ -67,13 +67,15 @@ def count_chains(tree: PyTree) -> int:
 
 
 def has_chain_axis(tree: PyTree) -> PyTree:
-    """`tree` with True for each leaf, but False for the fields that a class names as `shared` by all chains."""
+    """`tree` with True for each leaf, but False for the fields that a class names as `_shared` by all chains."""
+
+    def shared(node: Any) -> dict[str, bool]:
+        return dict.fromkeys(getattr(node, "_shared", ()), False)
 
     def mark(node: Any) -> Any:
-        marked = jax.tree.map(lambda _: True, node)
-        return dataclasses.replace(marked, **dict.fromkeys(node.shared, False)) if hasattr(node, "shared") else True
+        return dataclasses.replace(jax.tree.map(lambda _: True, node), **shared(node)) if shared(node) else True
 
-    return jax.tree.map(mark, tree, is_leaf=lambda node: isinstance(getattr(type(node), "shared", None), tuple))
+    return jax.tree.map(mark, tree, is_leaf=lambda node: bool(shared(node)))
 
 
 def over_chains(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.normal import beyond_which
 from jaxmc.core.tree import namespace
 
 Array = Any
@@ -24,12 +25,10 @@ def normal_scores(x: Array) -> Array:
     before = running_max(xp.where(xp.concatenate([xp.ones(1, bool), changes]), place, 0))
     after = running_max(xp.where(xp.concatenate([xp.ones(1, bool), changes[::-1]]), place, 0))[::-1]
     # Count from the nearer end, which keeps the upper tail in float32.
-    tail = ((flat.size - 1 - xp.abs(before - after)) / 2 + 5 / 8) / (flat.size + 1 / 4)
+    tails = (flat.size - xp.abs(before - after)).astype(np.float32) + 1 / 4
+    scores = xp.copysign(beyond_which(tails / (flat.size + 1 / 4)), (after - before).astype(np.float32)).astype(x.dtype)
     if xp is jnp:
-        scores = jnp.sign(after - before) * jax.scipy.special.ndtri(tail)
         return jnp.zeros_like(scores).at[order].set(scores).reshape(x.shape)
-    from scipy.special import ndtri
-
-    result = np.empty(flat.size, x.dtype)
-    result[order] = np.sign(after - before) * ndtri(tail)
+    result = np.empty_like(scores)
+    result[order] = scores
     return result.reshape(x.shape)

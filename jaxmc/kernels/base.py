@@ -196,7 +196,7 @@ class Kernel:
 
     @property
     def separable(self) -> bool:
-        """Whether no chain reads another's once tuning has ended, so that any block of them can run on its own."""
+        """Whether, once tuned, no chain reads another's but those of its `company`, so that blocks can run apart."""
         return bool(self.children) and all(child.separable for child in self.children)
 
     def needs(self) -> "Needs":

@@ -38,7 +38,6 @@ def ensemble(stretch: float = 0.1) -> Kernel:
 class Ensemble(RandomWalk):
     stretch: Any = 0.1
     walkers: int = static(default=0)
-    separable = False
 
     def bind(self, setting: Setting) -> Self:
         chains, least = setting.num_chains, 2 * setting.space.dimension + 2
@@ -69,7 +68,9 @@ class Ensemble(RandomWalk):
         for i, half in enumerate(halves):
             others = points[1 - i].coordinates.reshape(self.dimension, len(chains), -1)
             own = target.of_chains(functools.partial(cut, half))
-            points[i], info = self._move_half(noise[i].resized(chains[:, half].size), own, points[i], others)
+            points[i], info = self._move_half(
+                noise[i].share(chains[0, half].size, self.walkers), own, points[i], others
+            )
             infos.append(info)
         return jax.tree.map(join, *points), jax.tree.map(join, *infos)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxmc.core.space import Space
-from jaxmc.core.tree import PyTree, matmul, pytree
+from jaxmc.core.tree import PyTree, matmul, namespace, pytree
 
 
 @pytree
@@ -26,7 +26,7 @@ class Metric:
                 raise ValueError(f"The kernel was tuned for {scale.factor.shape[-1]} coordinates, not {size}.")
             return Metric(scale.factor.astype(space.dtype))
         if getattr(scale, "shape", ()) in ((), (size,)) and jax.tree.structure(scale).num_nodes == 1:
-            return Metric(jnp.broadcast_to(jnp.asarray(scale, space.dtype), (size,)))
+            return Metric(namespace(scale).full(size, scale, space.dtype))
         try:
             leaves = jax.tree.leaves(jax.tree.broadcast(scale, space.numbered()))
             parts = [jnp.broadcast_to(x, shape).ravel() for x, shape in zip(leaves, space.free_shapes, strict=True)]

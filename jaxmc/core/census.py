@@ -1,0 +1,38 @@
+"""What a jaxpr asks of the machine, from which follows how it is compiled, tiled and shared among threads."""
+
+import dataclasses
+import math
+
+from jax.extend import core
+
+
+@dataclasses.dataclass(frozen=True)
+class Census:
+    width: int = 1  # elements in the largest array
+    operations: float = 0  # elements in all arrays, once for each turn of a loop: infinite if that is not known
+    calls_out: bool = False  # to Python or foreign code, which may not bear being run by two threads at once
+
+    @staticmethod
+    def of(jaxpr: core.Jaxpr, fixed: int = 0) -> "Census":
+        """Only what depends on the inputs after the first `fixed` has a width."""
+        varying, parts = set(jaxpr.invars[fixed:]), [Census(calls_out=bool(jaxpr.effects))]
+        for eqn in jaxpr.eqns:
+            part = _of_equation(eqn)
+            if any(not isinstance(var, core.Literal) and var in varying for var in eqn.invars):
+                varying.update(eqn.outvars)
+            else:
+                part = dataclasses.replace(part, width=1)
+            parts.append(part)
+        return _total(parts)
+
+
+def _of_equation(eqn: core.JaxprEqn) -> Census:
+    name, sizes = eqn.primitive.name, [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
+    inner = _total([_of_equation(other) for jaxpr in core.jaxprs_in_params(eqn.params) for other in jaxpr.eqns])
+    operations = math.inf if name == "while" else eqn.params.get("length", 1) * inner.operations or sum(sizes)
+    return Census(max([inner.width, *sizes]), operations, inner.calls_out or name.endswith(("callback", "ffi_call")))
+
+
+def _total(parts: list[Census]) -> Census:
+    width, operations = max((part.width for part in parts), default=1), sum(part.operations for part in parts)
+    return Census(width, operations, any(part.calls_out for part in parts))

@@ -1,0 +1,21 @@
+"""Keeping XLA from fusing two loops on a CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def apart(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) -> jax.Array:
+    """`fn(*sizes, *args)`, in a loop of its own on a CPU, and fused with what reads it anywhere else.
+
+    A core overlaps the iterations of a short loop, but one long chain of dependent operations leaves it mostly idle.
+    The CPU compiler drops an `optimization_barrier` before it fuses, but it respects a call that may not be inlined.
+    """
+    call = jax.jit(functools.partial(fn, *sizes))
+    return jax.lax.platform_dependent(
+        *args, cpu=lambda *args: set_xla_metadata(call(*args), inlineable="false"), default=call
+    )
