@@ -24,6 +24,7 @@ from jaxmc.core.tree import pytree, static
 
 Shape = tuple[int, ...]
 _word = np.uint32
+_FEW, _WORTH_A_LOOP = 32, 2**12  # chains, and words
 
 
 @jax.jit
@@ -102,8 +103,7 @@ class Noise:
 
     def words(self, shape: Shape = ()) -> tuple[jax.Array, jax.Array]:
         """Two independent arrays of 32 random bits."""
-        flat = (math.prod(shape), self.num_chains)
-        element, chain = (lax.broadcasted_iota(jnp.uint32, flat, axis).reshape(*shape, flat[1]) for axis in (0, 1))
+        element, chain = (x.reshape(*shape, self.num_chains) for x in _counters(math.prod(shape), self.num_chains))
         chain = chain if self.first is None else chain + self.first.astype(jnp.uint32)
         return threefry(self.k0, self.k1 ^ _word(self.role), element, chain)
 
@@ -120,8 +120,8 @@ class Noise:
         return self._draw(shape, standard_normal)
 
     def normal_and_uniform(self, shape: Shape, dtype: Any) -> tuple[jax.Array, jax.Array]:
-        """Both for the price of one, in float32."""
-        if dtype == jnp.float64:
+        """Both for the price of one, where a word would otherwise go unused."""
+        if dtype == jnp.float64 or self.first is not None:
             return self["normal"].normal(shape, dtype), self["uniform"].uniform(shape, dtype)
         first, second = self.words(shape)
         return standard_normal(first), unit_interval(second)
@@ -131,20 +131,17 @@ class Noise:
         return below(self._draw(shape, jnp.asarray), bound)
 
     def _draw(self, shape: Shape, transform: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """`transform` of one word for each element and chain. The branches differ only in how XLA lays them out."""
+        """`transform` of one word for each element and chain. The branches differ only in how fast they are."""
         rows, chains = math.prod(shape), self.num_chains
         source = self.k0, self.k1 ^ _word(self.role), self.first
-        if chains < 32 and rows > 1:
-            flat = apart(_in_one_row, (rows, chains, transform), *source)[: rows * chains]
-        elif self.first is None or chains == 1:
-            flat = transform(_one_word(source, *_counters(rows, chains)))
+        if chains < _FEW and rows > 1:
+            flat = apart(_in_one_row, (rows, chains, transform), source)[: rows * chains]
+        elif self.first is not None and chains > 1:
+            flat = transform(apart(_in_pairs, (rows, chains), source).reshape(rows, chains + chains % 2)[:, :chains])
         else:
-            flat = transform(apart(_in_pairs, (rows, chains), *source).reshape(rows, -1)[:, :chains])
+            small = rows * chains < _WORTH_A_LOOP
+            flat = transform(_in_grid(rows, chains, source) if small else apart(_in_grid, (rows, chains), source))
         return flat.reshape(*shape, chains)
-
-
-def _counters(*shape: int) -> list[jax.Array]:
-    return [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))]
 
 
 def _one_word(source: Any, element: jax.Array, chain: jax.Array) -> jax.Array:
@@ -155,16 +152,24 @@ def _one_word(source: Any, element: jax.Array, chain: jax.Array) -> jax.Array:
     return lax.select(chain & 1 == 0, even, odd)
 
 
-def _in_pairs(rows: int, chains: int, *source: Any) -> jax.Array:
+def _in_grid(rows: int, chains: int, source: Any) -> jax.Array:
+    return _one_word(source, *_counters(rows, chains))
+
+
+def _in_pairs(rows: int, chains: int, source: Any) -> jax.Array:
     """The compiler unrolls the last axis, and so encrypts once for both chains of a pair."""
     element, pair, side = _counters(rows, (chains + 1) // 2, 2)
     return _one_word(source, element, 2 * pair + side)
 
 
-def _in_one_row(rows: int, chains: int, transform: Any, *source: Any) -> jax.Array:
-    """Too few chains to fill a vector share one across their elements."""
+def _in_one_row(rows: int, chains: int, transform: Any, source: Any) -> jax.Array:
+    """Too few chains to fill vectors of 16 share them across their elements."""
     (index,) = _counters(-(-rows * chains // 16) * 16)
     return transform(_one_word(source, lax.div(index, _word(chains)), lax.rem(index, _word(chains))))
+
+
+def _counters(*shape: int) -> list[jax.Array]:
+    return [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))]
 
 
 def below(word: jax.Array, bound: Any) -> jax.Array:

@@ -84,8 +84,7 @@ class Ensemble(RandomWalk):
         a, b = (
             matmul(others, jax.nn.one_hot(k, count, dtype=x.dtype, axis=0)).reshape(x.shape) for k in (first, second)
         )
-        # By way of a logarithm, which XLA will not recompute for each coordinate as it would the generator.
-        kind, u = jnp.exp(jnp.log(noise["move"].uniform((2,), x.dtype)))
+        kind, u = noise["move"].uniform((2,), x.dtype)
         z = (u + 1) ** 2 / 2  # density proportional to 1 / sqrt(z) from 1/2 to 2
         gamma = jnp.where(kind > 0.98, 1, (0.75 + u / 2) * 2.38 / (2 * size) ** 0.5)  # a whole difference changes mode
         # A little noise lets walkers that lie in a plane, or on one point, leave it.

@@ -28,6 +28,12 @@ def one_process():
     moved = [line for line in text.splitlines() if re.search(r" (all-gather|all-to-all|collective-permute)\S*\(", line)]
     assert not [line for line in moved if "proceed" in line], moved
 
+    spread = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows"))
+    for place in (spread, jax.devices()[2]):  # the data, and not the chains
+        args = (jax.device_put(data, place),)
+        run = short(key(), lambda x, y: normal(x - y) / 5000, 0.0, jaxmc.random_walk(), args=args, num_chains=512)
+        assert abs(run.last_position.std() - 1) < 0.15
+
     run = jaxmc.sample(key(), normal, jnp.zeros(2), devices=jax.devices())
     for result in (run, jaxmc.resume(run, 100)):
         assert result.converged and result.draws.sharding.shard_shape(result.draws.shape) == (256, 100, 2)

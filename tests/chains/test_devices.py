@@ -40,6 +40,7 @@ def test_lowered_for_cuda_there_is_no_callback_and_products_are_at_full_precisio
     text = exported.mlir_module()
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert "callback" not in " ".join(re.findall(r"custom_call @(\S+)", text))
+    assert "inlineable" not in text  # which keeps two loops apart on a CPU
     assert (products or name == "gibbs") and all("HIGHEST" in line for line in products)
 
 

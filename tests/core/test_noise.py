@@ -58,3 +58,28 @@ def test_old_and_typed_keys_agree_and_other_things_are_refused():
     for bad in (0, jax.random.split(key(), 2), jnp.zeros(2)):
         with pytest.raises(TypeError, match="one JAX key"):
             seed(bad)
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 1), (2, 5), (6, 33), (64, 36)])
+def test_a_block_of_chains_has_the_noise_that_it_has_in_the_whole_run(first, count):
+    def draws(first, count):
+        noise = Noise.of(seed(key()), count, np.int32(first)).at(3)["role"]
+        return [noise.uniform((3,)), noise.uniform(), noise.integers(1000, (2, 2)), noise.words()[1]]
+
+    for part, whole in zip(jax.jit(draws, static_argnums=(0, 1))(first, count), draws(0, 100), strict=True):
+        np.testing.assert_array_equal(part, whole[..., first : first + count])
+
+
+def test_two_chains_that_share_a_counter_are_independent():
+    u = np.asarray(Noise.of(seed(key()), 200_000, np.int32(0)).uniform((2,)))
+    table = np.histogram2d(u[:, 0::2].ravel(), u[:, 1::2].ravel(), 16, [(0, 1), (0, 1)])[0]
+    assert stats.chisquare(table.ravel()).pvalue > 1e-3
+
+
+def test_what_decides_a_start_keeps_its_stream():
+    """A checkpoint is recognised by the model's values at its starts, which may come from any distribution."""
+    words = seed(key())
+    for rows, chains in [(1, 1), (3, 5), (2, 64), (2, 4096)]:
+        counters = np.indices((rows, chains), np.uint32)
+        expected = threefry_2x32(tuple(words), counters.ravel()).reshape(counters.shape)[0]
+        np.testing.assert_array_equal(Noise.of(words, chains).uniform((rows,)), unit_interval(expected))

@@ -1,0 +1,103 @@
+"""However the chains are shared out among threads, a run is the same."""
+
+import collections
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmc
+from examples import pump_failures
+from jaxmc.chains import blocks, shelf
+from jaxmc.core.traced import trace
+from jaxmc.extend import Info, Kernel, pytree
+from tests.helpers import key, normal, quietly, short
+
+STARTS = np.random.default_rng(0).normal(size=(416, 3)).astype(np.float32)
+CALLS = {
+    "a short last block": (normal, jaxmc.per_chain(STARTS[:333]), jaxmc.random_walk(), {"thin": 3}),
+    "hmc's shared jitter": (normal, jaxmc.per_chain(STARTS), jaxmc.hmc(), {"record": jaxmc.moments()}),
+    "whole ensembles": (normal, jaxmc.per_chain(STARTS), jaxmc.ensemble(), {}),
+    "gibbs": (None, pump_failures.init, pump_failures.kernel, {"num_chains": 200}),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * ("short" in name)) for name in CALLS])
+def test_blocks_give_what_one_loop_over_all_chains_gives(name, monkeypatch):
+    *call, options = CALLS[name]
+
+    def sample():
+        return quietly(jaxmc.sample, key(), *call, num_warmup=0, num_draws=25, **options)
+
+    def outcome(run):
+        kept = run.moments.mean.replicates if run.job.streaming else run.draws
+        return jax.tree.leaves((kept, run.last_position, run.chain_rates, run.findings["chains"].value))
+
+    monkeypatch.setattr(blocks, "count_cores", lambda: 3)
+    monkeypatch.setattr("jaxmc.chains.crew.ring_size", lambda *_: 7)
+    run = sample()
+    assert blocks.Blocks.of(run.job, run.kernel).threads == 3
+    for a, b in zip(outcome(run), outcome(jax.jit(sample)()), strict=True):
+        assert np.isclose(a, b, 1e-3, 1e-3).mean() > 0.97  # rounding may turn a decision
+
+
+@pytree
+class Rotate(Kernel):
+    def advance(self, noise, target, x):
+        return jnp.roll(x, 1, -1), Info.certain(noise.num_chains, {})
+
+
+def test_a_kernel_that_does_not_say_it_is_separable_sees_every_chain():
+    run = quietly(jaxmc.sample, key(), normal, jaxmc.per_chain(STARTS), jaxmc.mixture([Rotate()]), num_warmup=0)
+    np.testing.assert_array_equal(run.last_position, np.roll(STARTS, 100, 0))
+
+
+def test_python_that_a_target_calls_is_never_run_twice_at_once():
+    busy, sizes = threading.Lock(), set()
+
+    def simulator(x):
+        assert busy.acquire(blocking=False)
+        sizes.add(len(x))
+        busy.release()
+        return -np.square(x)
+
+    def target(x):
+        return jax.jit(lambda x: jax.pure_callback(simulator, x, x, vmap_method="expand_dims"))(x)
+
+    short(key(), target, 0.0, jaxmc.random_walk(), num_chains=512)
+    assert sizes == {512}
+
+
+def test_an_error_in_a_thread_reaches_the_caller(monkeypatch):
+    def full(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(shelf.Shelf, "put", full)
+    with pytest.raises(MemoryError):
+        short(key(), normal, jaxmc.per_chain(STARTS[:333]), jaxmc.random_walk(), num_chains=333)
+
+
+@pytest.mark.core
+def test_compiling_ahead_compiles_each_stage_once(compilations):
+    jaxmc.sample(key(), lambda x: normal(x - 0.123), jnp.zeros(2), num_chains=256)
+    counts = collections.Counter(compilations)
+    assert [counts[f"jit({stage})"] for stage in ("begin", "tune", "release", "prepare", "proceed", "inspect")] == [
+        1
+    ] * 6
+
+
+def test_a_run_can_be_stepped_through_without_jit():
+    with jax.disable_jit():
+        run = short(key(), normal, 0.0, jaxmc.random_walk(), num_chains=2, num_draws=2)
+    assert np.isfinite(run.draws).all() and run.draws.shape == (2, 2)
+
+
+def test_the_census_sees_through_loops():
+    def census(fn):
+        return trace(fn, np.zeros(5, np.float32)).program.census
+
+    unrolled = census(lambda x: jax.lax.fori_loop(0, 100, lambda _, x: jnp.outer(x, x).sum(0), x))
+    assert unrolled.width == 25 and 3000 <= unrolled.operations < 6000 and not unrolled.calls_out
+    assert census(lambda x: jax.lax.while_loop(lambda x: x[0] < 1, jnp.exp, x)).operations == np.inf
