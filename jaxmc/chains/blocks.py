@@ -12,7 +12,7 @@ from jaxmc.kernels.base import Kernel
 
 _LANES = 16  # of the widest vector, and of a cache line
 _LEAST, _PLENTY = 64, 128  # chains in a block: worth a thread, and enough to hide the cost of starting each operation
-_CACHED, _IN_FLIGHT = 2**13, 2**26  # entries: of a block's positions, and of the widest arrays of all threads
+_CACHED, _IN_FLIGHT = 2**15, 2**26  # entries: of a block's positions, and of the widest arrays of all threads
 
 
 @dataclasses.dataclass(frozen=True)

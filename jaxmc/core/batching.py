@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxmc.core.softplus import is_logaddexp, logaddexp
+
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
 
@@ -40,9 +42,9 @@ def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_cha
     name, batched = eqn.primitive.name, any(flag for _, flag in operands)
     if batched and name == "jit":
         return evaluate_for_chains(eqn.params["jaxpr"], operands, num_chains)
-    if batched and name in _ELEMENTWISE:
-        shape = eqn.outvars[0].aval.shape
-        return [(eqn.primitive.bind(*(with_chains(x, shape, num_chains) for x in operands), **eqn.params), True)]
+    if batched and (name in _ELEMENTWISE or is_logaddexp(eqn)):
+        arrays = [with_chains(x, eqn.outvars[0].aval.shape, num_chains) for x in operands]
+        return [(eqn.primitive.bind(*arrays, **eqn.params) if name in _ELEMENTWISE else logaddexp(*arrays), True)]
     values = {var: x for var, x in zip(eqn.invars, operands, strict=True) if not isinstance(var, core.Literal)}
     info = jaxpr.debug_info._replace(arg_names=("",) * len(values), result_paths=("",) * len(eqn.outvars))
     alone = core.Jaxpr((), list(values), eqn.outvars, [eqn], eqn.effects, info)

@@ -1,6 +1,7 @@
 """A hashable description of what a jaxpr computes, equal for two traces of the same code."""
 
 import hashlib
+import os
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -41,12 +42,16 @@ def has_own_rules(jaxpr: core.Jaxpr) -> bool:
     """Whether a custom derivative rule from outside JAX is called, whose code the fingerprint cannot see."""
     for eqn in jaxpr.eqns:
         if _RULES & eqn.params.keys():
-            source = eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
-            if not source.startswith(jax.__path__[0] + "/"):
+            if not rule_is_jaxs(eqn):
                 return True
         elif any(map(has_own_rules, core.jaxprs_in_params(eqn.params))):
             return True
     return False
+
+
+def rule_is_jaxs(eqn: core.JaxprEqn) -> bool:
+    """Whether a call with a custom derivative is of one of JAX's own functions."""
+    return (eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + os.sep)
 
 
 def describe(value: Any) -> Hashable:

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+WORTH_A_LOOP = 2**12  # elements: for fewer, starting and compiling another loop costs more than it saves
+
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def apart(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) -> jax.Array:

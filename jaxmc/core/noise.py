@@ -18,13 +18,13 @@ import numpy as np
 from jax import lax
 
 from jaxmc.core.compiled import compiled
-from jaxmc.core.fusion import apart
+from jaxmc.core.fusion import WORTH_A_LOOP, apart
 from jaxmc.core.normal import standard_normal
 from jaxmc.core.tree import pytree, static
 
 Shape = tuple[int, ...]
 _word = np.uint32
-_FEW, _WORTH_A_LOOP = 32, 2**12  # chains, and words
+_FEW = 32  # chains
 
 
 @jax.jit
@@ -139,7 +139,7 @@ class Noise:
         elif self.first is not None and chains > 1:
             flat = transform(apart(_in_pairs, (rows, chains), source).reshape(rows, chains + chains % 2)[:, :chains])
         else:
-            small = rows * chains < _WORTH_A_LOOP
+            small = rows * chains < WORTH_A_LOOP
             flat = transform(_in_grid(rows, chains, source) if small else apart(_in_grid, (rows, chains), source))
         return flat.reshape(*shape, chains)
 

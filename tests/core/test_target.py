@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import trace
@@ -48,3 +49,35 @@ def test_a_changed_derivative_rule_is_a_different_program():
         return trace(f, np.float32(0)).program
 
     assert program(1.0) == program(1.0) != program(2.0)
+
+
+def test_our_logaddexp_stands_in_for_jaxs_with_its_values_and_derivatives():
+    edges = np.array([-np.inf, -1e30, -200, -3, -1e-3, 0, 1e-3, 3, 200, 1e30, np.inf, np.nan], np.float32)
+    x = np.tile(np.stack(np.meshgrid(edges, edges)).reshape(2, -1), 30)
+
+    def f(x):
+        return jnp.logaddexp(x[0], x[1])
+
+    ours = trace(f, x[:, 0]).over_chains
+    assert "platform_index" in str(jax.make_jaxpr(ours)(x))
+    np.testing.assert_array_equal(jax.jit(ours)(x), f(x))
+
+    def slopes(f):
+        first = jax.grad(lambda x: f(x).sum())
+        return jax.jit(lambda x: [first(x), *(jax.grad(lambda x, i=i: first(x)[i].sum())(x) for i in (0, 1))])
+
+    def exact(x):
+        p, q = special.expit(x[0] - x[1]), special.expit(x[1] - x[0])
+        return [[p, q], [p * q, -p * q], [-p * q, p * q]]
+
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(slopes(ours)(x), exact(x.astype(float)), rtol=1e-5, atol=1e-30)
+
+
+def test_another_function_named_logaddexp_is_left_alone():
+    @jax.custom_jvp
+    def logaddexp(a, b):
+        return a * b
+
+    logaddexp.defjvp(lambda p, t: (logaddexp(*p), t[0] * p[1] + p[0] * t[1]))
+    assert trace(lambda x: logaddexp(x, x), np.float32(0)).over_chains(np.full(1, 3, np.float32)) == 9
