@@ -42,6 +42,11 @@ def fresh(code):
     return [float(word) for word in output.split()]
 
 
+def importing(name):
+    code = f"import jax, time; t = time.perf_counter(); import {name}; print(time.perf_counter() - t)"
+    return min(fresh(code)[0] for _ in range(3))
+
+
 def first_calls(folder):
     for name in ("eight_schools", "kidiq") if folder else ("eight_schools",):
         call = 'import jax; jax.config.update("jax_num_cpu_devices", 2); from benchmarks.overheads import cold\n'
@@ -54,9 +59,9 @@ def first_calls(folder):
 
 def main(options):
     header("Seconds", "jaxmc", "Against", "Which is")
-    code = "import jax, time; t = time.perf_counter(); import jaxmc; print(time.perf_counter() - t)"
-    row("import, after jax", min(fresh(code)[0] for _ in range(3)), "-", "-")
-    if installed("numpyro"):
+    has_numpyro = installed("numpyro")
+    row("import, after jax", importing("jaxmc"), importing("numpyro") if has_numpyro else "-", "NumPyro")
+    if has_numpyro:
         first_calls(options.posteriordb)
 
     schools = posteriors.eight_schools()

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.averages import as_float_tree
+from jaxmc.chains.auditing import audit
 from jaxmc.chains.pairs import Pairs, run_pairs
-from jaxmc.chains.pilots import audit
 from jaxmc.chains.starts import Starts, complaint
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped

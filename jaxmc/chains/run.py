@@ -17,7 +17,7 @@ from jaxmc.chains.verdict import Verdict
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.errors import is_traced
-from jaxmc.core.tree import PyTree, poison, pytree, static
+from jaxmc.core.tree import PyTree, each_result, poison, pytree, static
 from jaxmc.estimate import Estimate
 from jaxmc.kernels.base import NO_GRADIENT, Kernel
 
@@ -198,8 +198,7 @@ class Run:
         return result if self._differentiable else refuse_gradient(result, self.causes, _NO_SCORE)
 
     def _each(self, fn: Callable[["Run"], Any]) -> Any:
-        """`fn` of this run, or if it came from `vmap` of each run in it."""
-        return jax.vmap(lambda run: run._each(fn))(self) if np.ndim(self.converged) else fn(self)
+        return each_result(fn, self, self.converged)
 
     def _single(self, what: str) -> "Run":
         if is_traced(self.converged) or np.ndim(self.converged):

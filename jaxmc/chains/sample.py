@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxmc.chains import pilots
 from jaxmc.chains.agreement import LEAST_SPLIT
+from jaxmc.chains.auditing import audit
 from jaxmc.chains.burn_in import BurnIn
 from jaxmc.chains.checkpoint import Checkpoint
 from jaxmc.chains.devices import as_mesh, to_host
@@ -100,7 +101,7 @@ def sample(
         population, value, usable, blind = driver.begin(
             kernel, starts, pilots.timetable(plan.needs, num_warmup, max_warmup)
         )
-        broken = _check_start(job, kernel, value, usable, blind) | pilots.audit(job.model, kernel, value, words)
+        broken = _check_start(job, kernel, value, usable, blind) | audit(job.model, kernel, value, words)
         if checkpoint is not None:
             if not isinstance(driver, Chunked):
                 raise ValueError("checkpoint writes a file, so it cannot be used inside jit or vmap.")
@@ -203,7 +204,7 @@ def _draw(
             "dtype or constraint."
         )
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
-    wrong = pilots.audit(job.model, kernel, chains_last(last), history.words) if job.plan.needs.audit else np.False_
+    wrong = audit(job.model, kernel, chains_last(last), history.words) if job.plan.needs.audit else np.False_
     run = Run.of(
         live, causes, kernel, chains.state, store, last, verdict, history.after(clock.length, wrong), num_draws
     )

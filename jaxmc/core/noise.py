@@ -1,9 +1,6 @@
 """Random numbers for all chains at once, as a pure function of (key, path, element, chain).
 
-The generator is Threefry-2x32 with its full 20 rounds (Salmon et al. 2011), the one behind `jax.random`. It is
-unrolled here so that XLA fuses it with what consumes it; JAX's own CPU lowering is a loop. The element and the chain
-are the counter, so a chain's numbers do not depend on how many chains there are, or on where they live. In a run's
-main loop, where most of the time goes, chains 2i and 2i + 1 take the two independent words of one counter.
+A chain's numbers do not depend on how many chains there are, or on where they live.
 """
 
 import dataclasses
@@ -17,28 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmc.core import bits
 from jaxmc.core.compiled import compiled
-from jaxmc.core.fusion import WORTH_A_LOOP, apart
 from jaxmc.core.normal import standard_normal
 from jaxmc.core.tree import pytree, static
 
 Shape = tuple[int, ...]
 _word = np.uint32
-_FEW = 32  # chains
-
-
-@jax.jit
-def threefry(k0: jax.Array, k1: jax.Array, x0: jax.Array, x1: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Encrypt the counters (x0, x1) under the key (k0, k1)."""
-    keys = (k0, k1, k0 ^ k1 ^ _word(0x1BD11BDA))
-    x0, x1 = x0 + k0, x1 + k1
-    for block in range(1, 6):
-        for bits in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
-            x0 = lax.add(x0, x1)
-            x1 = lax.bitwise_or(lax.shift_left(x1, _word(bits)), lax.shift_right_logical(x1, _word(32 - bits)))
-            x1 = lax.bitwise_xor(x1, x0)
-        x0, x1 = lax.add(x0, keys[block % 3]), lax.add(x1, lax.add(keys[(block + 1) % 3], _word(block)))
-    return x0, x1
 
 
 def unit_interval(word: jax.Array) -> jax.Array:
@@ -103,9 +85,8 @@ class Noise:
 
     def words(self, shape: Shape = ()) -> tuple[jax.Array, jax.Array]:
         """Two independent arrays of 32 random bits."""
-        element, chain = (x.reshape(*shape, self.num_chains) for x in _counters(math.prod(shape), self.num_chains))
-        chain = chain if self.first is None else chain + self.first.astype(jnp.uint32)
-        return threefry(self.k0, self.k1 ^ _word(self.role), element, chain)
+        first, second = bits.two_words_each(self._source, math.prod(shape), self.num_chains)
+        return first.reshape(*shape, self.num_chains), second.reshape(*shape, self.num_chains)
 
     def uniform(self, shape: Shape = (), dtype: Any = jnp.float32) -> jax.Array:
         """Uniform draws, never 0 or 1."""
@@ -130,46 +111,14 @@ class Noise:
         """Draws from 0 to `bound` - 1, as uint32."""
         return below(self._draw(shape, jnp.asarray), bound)
 
+    @property
+    def _source(self) -> bits.Source:
+        return self.k0, self.k1 ^ _word(self.role), self.first
+
     def _draw(self, shape: Shape, transform: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """`transform` of one word for each element and chain. The branches differ only in how fast they are."""
-        rows, chains = math.prod(shape), self.num_chains
-        source = self.k0, self.k1 ^ _word(self.role), self.first
-        if chains < _FEW and rows > 1:
-            flat = apart(_in_one_row, (rows, chains, transform), source)[: rows * chains]
-        elif self.first is not None and chains > 1:
-            flat = transform(apart(_in_pairs, (rows, chains), source).reshape(rows, chains + chains % 2)[:, :chains])
-        else:
-            small = rows * chains < WORTH_A_LOOP
-            flat = transform(_in_grid(rows, chains, source) if small else apart(_in_grid, (rows, chains), source))
-        return flat.reshape(*shape, chains)
-
-
-def _one_word(source: Any, element: jax.Array, chain: jax.Array) -> jax.Array:
-    k0, k1, first = source
-    if first is None:
-        return threefry(k0, k1, element, chain)[0]
-    even, odd = threefry(k0, k1, element, (chain >> 1) + (first.astype(jnp.uint32) >> 1))
-    return lax.select(chain & 1 == 0, even, odd)
-
-
-def _in_grid(rows: int, chains: int, source: Any) -> jax.Array:
-    return _one_word(source, *_counters(rows, chains))
-
-
-def _in_pairs(rows: int, chains: int, source: Any) -> jax.Array:
-    """The compiler unrolls the last axis, and so encrypts once for both chains of a pair."""
-    element, pair, side = _counters(rows, (chains + 1) // 2, 2)
-    return _one_word(source, element, 2 * pair + side)
-
-
-def _in_one_row(rows: int, chains: int, transform: Any, source: Any) -> jax.Array:
-    """Too few chains to fill vectors of 16 share them across their elements."""
-    (index,) = _counters(-(-rows * chains // 16) * 16)
-    return transform(_one_word(source, lax.div(index, _word(chains)), lax.rem(index, _word(chains))))
-
-
-def _counters(*shape: int) -> list[jax.Array]:
-    return [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))]
+        return bits.one_word_each(self._source, math.prod(shape), self.num_chains, transform).reshape(
+            *shape, self.num_chains
+        )
 
 
 def below(word: jax.Array, bound: Any) -> jax.Array:

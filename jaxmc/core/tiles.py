@@ -24,7 +24,7 @@ class Tiling:
             return Tiling(None, shards)
         # A CPU wants its arrays in cache, though no fewer than 128 chains if memory allows. A GPU wants few launches.
         size = max(2**17 // width, min(128, 2**24 // width)) if platform == "cpu" else 2**28 // width
-        return Tiling(1 << max(size, 1).bit_length() - 1, shards)
+        return Tiling(power_of_two(size), shards)
 
     def map(self, fn: Callable[..., Any], *trees: PyTree) -> Any:
         """`fn(*trees)`, for a function that treats each chain on its own."""
@@ -49,3 +49,8 @@ class Tiling:
             return leaf.reshape(*shape, shards, tiles * size)[..., :local].reshape(*shape, chains)
 
         return jax.tree.map(join, jax.lax.map(lambda tile: fn(*tile), jax.tree.map(split, trees)))
+
+
+def power_of_two(limit: int) -> int:
+    """The largest that is not over `limit`, or 1."""
+    return 1 << max(limit, 1).bit_length() - 1

@@ -83,6 +83,13 @@ def over_chains(fn: Callable[..., Any]) -> Callable[..., Any]:
     return jax.vmap(fn, in_axes=-1, out_axes=-1)
 
 
+def each_result(fn: Callable[[T], Any], result: T, flag: Any) -> Any:
+    """`fn(result)`, or if `vmap` made the result, and so gave its scalar `flag` axes, `fn` of each one in it."""
+    for _ in range(np.ndim(flag)):
+        fn = jax.vmap(fn)
+    return fn(result)
+
+
 def all_per_chain(mask: jax.Array) -> jax.Array:
     return jnp.all(mask, axis=tuple(range(mask.ndim - 1)))
 

@@ -13,7 +13,7 @@ from jaxmc.core.errors import check_positive, happened, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.noise import Noise, seed
 from jaxmc.core.sums import Sum
-from jaxmc.core.tree import PyTree, chains_last, poison, pytree, where
+from jaxmc.core.tree import PyTree, chains_last, each_result, poison, pytree, where
 from jaxmc.estimate import Estimate
 from jaxmc.independent.envelope import highest_ratio
 from jaxmc.independent.problem import COARSE, REPLICATES, Problem, as_draws, as_lanes
@@ -66,7 +66,7 @@ class AcceptedDraws:
         return f"AcceptedDraws({self.source.groups.num_chains} draws, acceptance_rate={self.acceptance_rate})"
 
     def _each(self, fn: Callable[["AcceptedDraws"], Any]) -> Any:
-        return jax.vmap(lambda one: one._each(fn))(self) if jnp.ndim(self.log_bound) else fn(self)
+        return each_result(fn, self, self.log_bound)
 
 
 def rejection_sample(

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.tree import PyTree
+from jaxmc.core.tree import PyTree, matmul
 
 _FLOOR = 0.01  # of the points on each axis stay spread evenly, in case something has been missed
 
@@ -36,7 +36,7 @@ def refine(edges: jax.Array, shares: jax.Array, reach: jax.Array) -> jax.Array:
     bins = shares.shape[1]
     place = jnp.arange(bins, dtype=edges.dtype)
     kernel = jnp.exp(-jnp.abs(place[:, None] - place) / (0.3 + reach * bins))
-    weights = jnp.sqrt(jnp.matmul(shares, kernel / kernel.sum(0), precision="highest"))
+    weights = jnp.sqrt(matmul(shares, kernel / kernel.sum(0)))
     weights = (1 - _FLOOR) * weights / weights.sum(1, keepdims=True) + _FLOOR * jnp.diff(edges) + 0.1 / bins
     mass = jnp.cumulative_sum(weights, axis=1, include_initial=True)
     new = jax.vmap(jnp.interp, (None, 0, 0))(

@@ -12,7 +12,7 @@ from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import happened, warn, whole_number
 from jaxmc.core.noise import Noise, seed
-from jaxmc.core.tree import PyTree, poison, pytree, static
+from jaxmc.core.tree import PyTree, each_result, poison, pytree, static
 from jaxmc.diagnostics.pareto import pareto_k, pareto_smooth
 from jaxmc.distributions.discrete import Categorical
 from jaxmc.estimate import Estimate
@@ -96,7 +96,7 @@ class WeightedDraws:
         return self.source.log_weights[..., 0]
 
     def _each(self, fn: Callable[["WeightedDraws"], Any]) -> Any:
-        return jax.vmap(lambda one: one._each(fn))(self) if jnp.ndim(self.reliable) else fn(self)
+        return each_result(fn, self, self.reliable)
 
     def _checked(self, result: Any, hint: str = "") -> Any:
         if happened(~result.reliable):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from jaxmc.core.noise import Noise, seed, threefry, unit_interval
+from jaxmc.core.bits import threefry
+from jaxmc.core.noise import Noise, seed, unit_interval
 from jaxmc.core.normal import standard_normal
 from tests.helpers import key
 

@@ -126,7 +126,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(name, monkeypatch):
-    monkeypatch.setattr("jaxmc.chains.pilots.audit", lambda *_: np.False_)
+    monkeypatch.setattr("jaxmc.chains.sample.audit", lambda *_: np.False_)
     assert invariance(*FAULTS[name])[0] < 1e-5
 
 
