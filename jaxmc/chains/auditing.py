@@ -13,6 +13,8 @@ from jaxmc.core.target import Model
 from jaxmc.core.tree import PyTree, count_chains, take_chains
 from jaxmc.kernels.base import Kernel
 
+_CHAINS = 16
+
 
 def audit(model: Model, kernel: Kernel, value: PyTree, words: jax.Array) -> Any:
     """Raise what `kernel.audit` finds in a few chains. Under a trace, return whether it found anything."""
@@ -23,9 +25,9 @@ def audit(model: Model, kernel: Kernel, value: PyTree, words: jax.Array) -> Any:
     return jnp.array(list(faults.values())).any() if is_traced(faults) else np.False_
 
 
-@compiled(brief=True, work=lambda value: sum(x.size // x.shape[-1] for x in jax.tree.leaves(value)) * 16)
+@compiled(brief=True, work=lambda value: sum(x.size // x.shape[-1] for x in jax.tree.leaves(value)) * _CHAINS)
 def _few(value: PyTree) -> PyTree:
-    return take_chains(value, jnp.arange(16) % count_chains(value))
+    return take_chains(value, jnp.arange(_CHAINS) % count_chains(value))
 
 
 @compiled(brief=True, work=lambda model, *_: 2**13 * model.width)

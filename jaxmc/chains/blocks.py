@@ -4,13 +4,9 @@ import dataclasses
 import math
 import os
 
-import jax
-
 from jaxmc.chains.job import Job
-from jaxmc.core.traced import is_function
-from jaxmc.kernels.base import Kernel
+from jaxmc.core.fusion import VECTOR
 
-_LANES = 16  # of the widest vector, and of a cache line
 _LEAST, _PLENTY = 64, 128  # chains in a block: worth a thread, and enough to hide the cost of starting each operation
 _CACHED, _IN_FLIGHT = 2**15, 2**26  # entries: of a block's positions, and of the widest arrays of all threads
 
@@ -24,25 +20,16 @@ class Blocks:
     all_cores: bool
 
     @staticmethod
-    def of(job: Job, kernel: Kernel) -> "Blocks":
+    def of(job: Job) -> "Blocks":
         lanes, cores, tile = job.plan.lanes, count_cores(), job.model.tiling.size or job.plan.lanes
-        functions = filter(is_function, jax.tree.leaves((job, kernel), is_leaf=is_function))
-        if not kernel.separable or any(function.program.census.calls_out for function in functions):
-            return Blocks(lanes, 1, False)
         largest = max(min(_CACHED // job.model.space.layout.size, tile), _PLENTY)
-        threads = max(min(cores, lanes // _LEAST, _IN_FLIGHT // (job.model.width * min(largest, tile))), 1)
-        count = -(-lanes // (largest * threads)) * threads
-        unit = math.lcm(
-            _LANES, 2 * job.plan.needs.company
-        )  # noise is drawn in pairs, and chains that interact stay together
-        size = min(-(-lanes // (count * unit)) * unit, lanes)
-        threads = min(threads, -(-lanes // size))
+        affordable = _IN_FLIGHT // (job.model.width * min(largest, tile))
+        threads = max(min(cores, lanes // _LEAST, affordable), 1)
+        # As many blocks for each thread, of whole vectors and of an even number of whole ensembles: noise is in pairs.
+        count, unit = math.ceil(lanes / (largest * threads)) * threads, math.lcm(VECTOR, 2 * job.plan.needs.company)
+        size = min(math.ceil(lanes / (count * unit)) * unit, lanes)
+        threads = min(threads, math.ceil(lanes / size))
         return Blocks(size, threads, threads == cores)
-
-    @property
-    def ring_width(self) -> int:
-        """Rows that are an odd number of cache lines apart do not evict each other when they are read across."""
-        return self.size | _LANES if self.size >= _LEAST else self.size
 
 
 def count_cores() -> int:

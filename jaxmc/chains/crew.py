@@ -5,9 +5,9 @@ stays in one core's cache instead, and needs nothing from the others until the c
 NumPy arrays, which each thread updates in its own columns.
 """
 
-import concurrent.futures
 import dataclasses
 import queue
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxmc.chains.blocks import Blocks
 from jaxmc.chains.job import Job
-from jaxmc.chains.shelf import Shelf, laps, ring_size
+from jaxmc.chains.shelf import Shelf, laps
 from jaxmc.chains.stores import Stored
 from jaxmc.chains.stretch import Chains, Clock, proceed
 from jaxmc.core.tree import has_chain_axis
@@ -23,65 +23,69 @@ from jaxmc.kernels.base import Kernel
 
 
 class Crew:
-    def __init__(self, job: Job, kernel: Kernel, words: jax.Array, num_draws: int) -> None:
-        self.blocks, self._job, self._kernel, self._words = Blocks.of(job, kernel), job, kernel, words
-        self._slots = ring_size(job.layout.size * self.blocks.size, num_draws)
-        self._rings: queue.LifoQueue[Stored] = queue.LifoQueue()  # that no thread is using
-        for _ in range(0 if job.streaming else self.blocks.threads):
-            sizes, width = job.layout.pack_sizes.items(), self.blocks.ring_width
-            self._rings.put(Stored(tuple(np.zeros((self._slots, size, width), dtype) for dtype, size in sizes)))
-        self._stage = dataclasses.replace(proceed, serial=self.blocks.all_cores)
+    """`proceed`, by `blocks`. A store is the running moments of all chains, or the pattern for each thread's ring."""
+
+    def __init__(self, job: Job, words: jax.Array, blocks: Blocks) -> None:
+        self._job, self._words, self._blocks = job, words, blocks
+        self._stage = dataclasses.replace(proceed, serial=blocks.all_cores)
         self._proceed: Any = None
+        self._spare_rings: queue.LifoQueue[Stored] = queue.LifoQueue()
 
-    def ahead(self, pool: concurrent.futures.Executor, chains: Chains, moments: Any) -> None:
-        """Have `pool` compile for chains and moments of these shapes."""
-        self._stage.ahead(pool, *self._example(chains, moments))
+    def ahead(self, pool: Executor, kernel: Kernel, chains: Chains, store: Any) -> None:
+        """Have `pool` compile for these shapes."""
+        self._stage.ahead(pool, *self._example(kernel, chains, store))
 
-    def advance(self, chains: Chains, moments: Any, clock: Clock, until: int, shelf: Shelf | None) -> Any:
-        """`chains` and any running `moments` at step `until`, in the arrays that they came in."""
-        lanes, size, threads = self._job.plan.lanes, self.blocks.size, self.blocks.threads
-        leaves, structure = jax.tree.flatten((chains, moments))
-        own, results = jax.tree.leaves(has_chain_axis((chains, moments))), list(leaves)
-        self._proceed = self._proceed or self._stage.pinned(*self._example(chains, moments))
+    def advance(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None) -> Any:
+        """The chains and the store at step `until`. Leaves with a chain axis are written in place."""
+        lanes, size, threads = self._job.plan.lanes, self._blocks.size, self._blocks.threads
+        if self._proceed is None:
+            self._proceed = self._stage.pinned(*self._example(kernel, chains, store))
+            for _ in range(0 if self._job.streaming else threads):
+                self._spare_rings.put(jax.tree.map(np.array, store))
+        whole = chains, store if self._job.streaming else None
+        (leaves, structure), own = jax.tree.flatten(whole), jax.tree.leaves(has_chain_axis(whole))
+        shared = {}  # the new values of the other leaves, whose old ones the later blocks still need
 
         def work(first: int) -> None:
             block = (_columns(x, first, size) if split else x for x, split in zip(leaves, own, strict=True))
             for i, new in enumerate(
-                jax.tree.leaves(self._take(structure.unflatten(block), first, clock, until, shelf))
+                jax.tree.leaves(self._take(kernel, structure.unflatten(block), first, clock, until, shelf))
             ):
                 if own[i]:
                     leaves[i][..., first : first + size] = np.asarray(new)[..., : lanes - first]
                 elif first == 0:
-                    results[i] = np.asarray(new)
+                    shared[i] = np.asarray(new)
 
-        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             list((map if threads == 1 else pool.map)(work, range(0, lanes, size)))
-        return structure.unflatten(results)
+        chains, moments = structure.unflatten(shared.get(i, leaf) for i, leaf in enumerate(leaves))
+        return chains, moments if self._job.streaming else store
 
-    def _take(self, block: Any, first: int, clock: Clock, until: int, shelf: Shelf | None) -> Any:
-        """One block, to step `until`."""
-        chains, store = block[0], block[1] if self._job.streaming else self._rings.get()
+    def _take(self, kernel: Kernel, block: Any, first: int, clock: Clock, until: int, shelf: Shelf | None) -> Any:
+        """One block's chains and any moments, to step `until`."""
+        chains, moments = block
+        store = self._spare_rings.get() if moments is None else moments
         try:
-            for start, end in laps(clock, until, 0 if shelf is None else self._slots):
+            for start, end in laps(clock, until, None if shelf is None else store):
                 chains, store = self._proceed(
-                    self._job, self._kernel, chains, store, self._words, start, end, np.int32(first)
+                    self._job, kernel, chains, store, self._words, start, end, np.int32(first)
                 )
                 if shelf is not None:
-                    shelf.put(store, start, end, slice(first, first + self.blocks.size))
+                    shelf.put(store, start, end, slice(first, first + self._blocks.size))
         finally:
-            if not self._job.streaming:
-                self._rings.put(store)
-        return chains, store if self._job.streaming else None
+            if moments is None:
+                self._spare_rings.put(store)
+        return chains, None if moments is None else store
 
-    def _example(self, chains: Chains, moments: Any) -> tuple[Any, ...]:
-        """Arguments like those of `proceed`."""
+    def _example(self, kernel: Kernel, chains: Chains, store: Any) -> tuple[Any, ...]:
+        """Arguments like those of `proceed` for a block."""
 
         def narrow(x: Any, split: bool) -> Any:
-            return jax.ShapeDtypeStruct((*x.shape[:-1], self.blocks.size) if split else x.shape, x.dtype)
+            return jax.ShapeDtypeStruct((*x.shape[:-1], self._blocks.size) if split else x.shape, x.dtype)
 
-        chains, moments = jax.tree.map(narrow, (chains, moments), has_chain_axis((chains, moments)))
-        store, zero = moments if self._job.streaming else self._rings.queue[0], np.int32(0)
-        return self._job, self._kernel, chains, store, self._words, Clock.of(*[0] * 6), zero, zero
+        chains = jax.tree.map(narrow, chains, has_chain_axis(chains))
+        store = jax.tree.map(narrow, store, has_chain_axis(store)) if self._job.streaming else store
+        return self._job, kernel, chains, store, self._words, Clock.of(*[0] * 6), np.int32(0), np.int32(0)
 
 
 def _columns(array: np.ndarray, first: int, count: int) -> np.ndarray:

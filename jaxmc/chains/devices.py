@@ -1,6 +1,5 @@
 """Spreading the chain axis over devices, and reading results back from them."""
 
-import math
 from typing import Any
 
 import jax
@@ -9,8 +8,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmc.core.errors import is_traced
 from jaxmc.core.tree import T, has_chain_axis
-
-_ALIGNMENT = 64  # bytes
 
 
 def as_mesh(devices: Any) -> Mesh | None:
@@ -57,13 +54,6 @@ def to_host(tree: T) -> T:
         return np.asarray(x)
 
     return jax.tree.map(leaf, tree)
-
-
-def host_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty NumPy array that JAX can read on a CPU without copying it."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def agreed(value: Any, mesh: Mesh | None) -> Any:

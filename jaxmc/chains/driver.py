@@ -13,11 +13,12 @@ from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.pacing import Pacer
 from jaxmc.chains.pilots import Pilots, begin, tune
-from jaxmc.chains.shelf import Shelf, laps, ring_size
+from jaxmc.chains.shelf import Shelf, laps, ring_room
 from jaxmc.chains.starts import Starts
 from jaxmc.chains.stores import by_chain
 from jaxmc.chains.stretch import DRAWS, Chains, Clock, prepare, proceed
 from jaxmc.chains.verdict import judge
+from jaxmc.core.compiled import platform
 from jaxmc.kernels.base import Kernel
 
 
@@ -34,7 +35,7 @@ class Traceable:
 
     def prepare(self, kernel: Kernel, state: Any, calibration: Any, refresh: bool) -> tuple[Chains, Any]:
         """The chains and the store that `burn_in` and `draw` take."""
-        return prepare(self.job, kernel, state, calibration, refresh, self._slots, self.job.plan.lanes)
+        return prepare(self.job, kernel, state, calibration, refresh, self._block, self._room)
 
     def tune(self, pilots: Pilots) -> Pilots:
         return tune(self.job, pilots, self.words, np.int32(2**30))
@@ -57,9 +58,14 @@ class Traceable:
         return chains, store if self.job.streaming else by_chain(store, self.job.plan.mesh)
 
     @property
-    def _slots(self) -> int:
-        """The length of the store."""
-        return 0 if self.job.streaming else self.num_draws
+    def _block(self) -> int:
+        """The chains that proceed at once."""
+        return self.job.plan.lanes
+
+    @property
+    def _room(self) -> tuple[int, int] | None:
+        """The draws and the columns of the store, unless it keeps moments."""
+        return None if self.job.streaming else (self.num_draws, self._block)
 
 
 @dataclasses.dataclass
@@ -71,12 +77,12 @@ class Chunked(Traceable):
 
     @property
     def _shelved(self) -> bool:
-        return not self.job.streaming and self.checkpoint is not None
+        on_host = self.job.plan.mesh is None and platform(self.job) == "cpu"
+        return not self.job.streaming and (on_host or self.checkpoint is not None)
 
     @property
-    def _slots(self) -> int:
-        entries = self.job.layout.size * self.job.plan.lanes
-        return ring_size(entries, self.num_draws) if self._shelved else super()._slots
+    def _room(self) -> tuple[int, int] | None:
+        return ring_room(self.job, self._block, self.num_draws) if self._shelved else super()._room
 
     def tune(self, pilots: Any) -> Pilots:
         pilots = self._recall("pilots", pilots)
@@ -131,7 +137,7 @@ class Chunked(Traceable):
     def _advance(
         self, kernel: Kernel, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None
     ) -> Any:
-        for start, end in laps(clock, until, 0 if shelf is None else self._slots):
+        for start, end in laps(clock, until, None if shelf is None else store):
             chains, store = proceed(self.job, kernel, chains, store, self.words, start, end)
             if shelf is not None:
                 shelf.put(store, start, end, slice(None))

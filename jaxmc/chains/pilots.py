@@ -56,7 +56,7 @@ def begin(
 
 
 def _tuning_work(job: Job, pilots: Pilots, *_: Any) -> float:
-    """At its limit, a plain kernel's tuning takes some 30 ms longer unoptimised, and 300 ms less to compile."""
+    """The work of tuning a kernel with no parts, weighted so that unoptimised it loses a tenth of what it saves."""
     model, plan = job.model, job.plan
     if model.density is None or pilots.kernel.children or not plan.needs.tunes:
         return math.inf

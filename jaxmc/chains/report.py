@@ -79,7 +79,7 @@ NOTES = {
         "{value:.0f} proposals had a NaN log-density, and were rejected. Declaring the support with constraints= "
         "avoids them."
     ),
-    "wall": "{value:.0f} trajectories left the support, and were rejected.",
+    "wall": "{value:.0f} trajectories left the support or overflowed, and were rejected.",
     "divergent": "{value:.0f} trajectories diverged, and were rejected.",
     "trips": "Tempering made {value:.2g} round trips in each chain.",
     "replaced": "The warm-up replaced {value:.0f} lost pilot chains.",

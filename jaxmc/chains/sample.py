@@ -97,7 +97,7 @@ def sample(
     causes = influence((live, kernel, starts))
     job, kernel, starts = stopped((live, kernel, starts))
 
-    with _driver(job, words, num_draws, progress, (kernel, starts)) as driver:
+    with _driver(job, words, num_draws, progress, kernel, starts) as driver:
         population, value, usable, blind = driver.begin(
             kernel, starts, pilots.timetable(plan.needs, num_warmup, max_warmup)
         )
@@ -153,7 +153,7 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     job, kernel, state, history = stopped((live, kernel, run.state, run.history))
     unseen = (history.findings["new_args"].found | (args is not None)) & (num_draws < LEAST_SPLIT)
     history = dataclasses.replace(history, findings=history.findings | {"new_args": Finding.of(unseen)})
-    with _driver(job, history.words, num_draws, progress, (kernel, state, history)) as driver:
+    with _driver(job, history.words, num_draws, progress, kernel, (state, history)) as driver:
         chains, store = driver.prepare(kernel, state, history.calibration, args is not None)
         return _draw(driver, live, causes, kernel, chains, store, history)
 
@@ -166,12 +166,14 @@ def _length(num_draws: Any, thin: Any) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _driver(job: Job, words: jax.Array, num_draws: int, progress: bool | None, inputs: Any) -> Iterator[Traceable]:
-    if is_traced((job, words, inputs)) or staging():
+def _driver(
+    job: Job, words: jax.Array, num_draws: int, progress: bool | None, kernel: Kernel, inputs: Any
+) -> Iterator[Traceable]:
+    if is_traced((job, words, kernel, inputs)) or staging():
         yield Traceable(job, words, num_draws)
     else:
         with contextlib.closing(Pacer(progress, job.plan.mesh)) as pacer:
-            yield (Threaded if Threaded.suits(job, (words, inputs)) else Chunked)(job, words, num_draws, pacer)
+            yield (Threaded if Threaded.suits(job, kernel, (words, inputs)) else Chunked)(job, words, num_draws, pacer)
 
 
 def _check_start(job: Job, kernel: Kernel, value: PyTree, usable: jax.Array, blind: jax.Array) -> Any:

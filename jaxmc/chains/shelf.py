@@ -5,6 +5,7 @@ pages, where XLA pays a page fault for every 4 kB.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,22 +13,28 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmc.chains.devices import host_array, to_host
+from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.stores import Stored
 from jaxmc.chains.stretch import Clock
+from jaxmc.core.fusion import VECTOR
 
+_ALIGNMENT = 64  # bytes
 _ROWS = 512  # that are read across at once: a cache line of each stays in the nearest cache
 
 
-def ring_size(entries: int, num_draws: int) -> int:
-    """The draws in a ring, if each has that many `entries` over all its chains."""
-    return min(max(2**19 // entries, min(num_draws, 8)), 4096)
+def ring_room(job: Job, chains: int, num_draws: int) -> tuple[int, int]:
+    """The draws and the columns of a ring for that many `chains`.
+
+    Rows that are an odd number of cache lines long do not evict each other when they are read across.
+    """
+    slots = min(max(2**19 // (job.layout.size * chains), min(num_draws, 8)), 4096)
+    return slots, chains | VECTOR if job.plan.mesh is None and chains > VECTOR else chains
 
 
-def laps(clock: Clock, until: int, slots: int) -> Iterator[tuple[Clock, np.int32]]:
-    """The way to step `until`, cut wherever a ring of `slots` draws, if there is one, is full."""
-    step, lap = int(clock.step), slots * int(clock.thin) or until
+def laps(clock: Clock, until: int, ring: Stored | None) -> Iterator[tuple[Clock, np.int32]]:
+    """The way to step `until`, cut wherever the `ring`, if there is one, is full."""
+    step, lap = int(clock.step), until if ring is None else len(ring.packs[0]) * int(clock.thin)
     while step < until:
         end = min((step // lap + 1) * lap, until)
         yield dataclasses.replace(clock, step=np.int32(step)), np.int32(end)
@@ -57,3 +64,10 @@ class Shelf:
             return tuple(jax.device_put(pack, may_alias=True) for pack in self.packs)
         sharding = NamedSharding(self._mesh, PartitionSpec("chains"))
         return tuple(jax.make_array_from_callback(pack.shape, sharding, pack.__getitem__) for pack in self.packs)
+
+
+def host_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty NumPy array that JAX can read on a CPU without copying it."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -55,7 +55,7 @@ class Stored:
     packs: tuple[jax.Array, ...]
 
     def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "Stored":
-        """Write a draw. One whose thinning is not yet `whole` will be written again."""
+        """Write a draw to the first columns. One whose thinning is not yet `whole` will be written again."""
         slot, pairs = (
             jax.lax.rem(index, np.int32(len(self.packs[0]))),
             zip(self.packs, job.layout.pack(output), strict=True),
@@ -120,12 +120,13 @@ class Running:
         return Moments(mean, estimate(squares / counts[:, None, None] + (means - centre[:, None]) ** 2)[1])
 
 
-def empty_store(job: Job, slots: int) -> Stored | Running:
+def empty_store(job: Job, room: tuple[int, int] | None) -> Stored | Running:
+    """With `room` for that many draws and columns, or else for moments."""
     lanes, layout = job.plan.lanes, job.layout
-    if job.streaming:
+    if room is None:
         like = jax.ShapeDtypeStruct((job.plan.batches, layout.size, lanes), layout.float_type)
         return Running(jnp.zeros(job.plan.batches, jnp.int32), Sum.zeros_like(like), Sum.zeros_like(like))
-    return Stored(tuple(jnp.zeros((slots, size, lanes), dtype) for dtype, size in layout.pack_sizes.items()))
+    return Stored(tuple(jnp.zeros((room[0], size, room[1]), dtype) for dtype, size in layout.pack_sizes.items()))
 
 
 def check_room(job: Job, num_draws: int) -> None:

@@ -69,7 +69,7 @@ def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any) -> tuple
 
 @compiled(brief=True, static=(4, 5, 6))
 def prepare(
-    job: Job, kernel: Kernel, state: Any, calibration: Any, refresh: bool, slots: int, block: int
+    job: Job, kernel: Kernel, state: Any, calibration: Any, refresh: bool, block: int, room: tuple[int, int] | None
 ) -> tuple[Chains, Any]:
     """Chains with nothing counted yet, and an empty store. They will proceed `block` at a time."""
     target, lanes = job.model.target(), job.plan.lanes
@@ -80,7 +80,7 @@ def prepare(
     counts = jax.eval_shape(_transition, job.model, kernel, noise, some)[1]  # a trace that `proceed` reuses
     counts = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], lanes), x.dtype), counts)
     chains = Chains(state, counts, Monitor.empty(lanes, *calibration))
-    return shard_chains((chains, empty_store(job, slots)), job.plan.mesh)
+    return shard_chains((chains, empty_store(job, room)), job.plan.mesh)
 
 
 @compiled(donate=(2, 3))

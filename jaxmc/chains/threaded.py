@@ -1,79 +1,86 @@
 """The driver for a CPU, which keeps all its cores busy: with compiling at first, and then with blocks of chains."""
 
 import dataclasses
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxmc.chains.blocks import Blocks
 from jaxmc.chains.crew import Crew
-from jaxmc.chains.devices import host_array
 from jaxmc.chains.driver import Chunked
 from jaxmc.chains.job import Job
 from jaxmc.chains.pilots import Pilots, begin, release, tune
-from jaxmc.chains.shelf import Shelf
+from jaxmc.chains.shelf import Shelf, host_array
 from jaxmc.chains.starts import Starts
 from jaxmc.chains.stretch import Chains, Clock, prepare
-from jaxmc.chains.verdict import inspect
+from jaxmc.chains.verdict import examine
 from jaxmc.core.compiled import platform
+from jaxmc.core.traced import is_function
 from jaxmc.kernels.base import Kernel
 
 _VISITS = 50  # blocks to a thread, beyond which chunks last longer, since each visit costs a copy of the block
 
 
+@dataclasses.dataclass
 class Threaded(Chunked):
-    _foreseen: Any = None  # on a first call: the shapes of the frozen kernel, its crew, and those of the chains
+    def __post_init__(self) -> None:
+        self._blocks = Blocks.of(self.job)
+        self._crew = Crew(self.job, self.words, self._blocks)
+        self._shapes: tuple[Kernel, Chains, Any] | None = None  # after tuning, if `begin` was a first call
 
     @staticmethod
-    def suits(job: Job, inputs: Any) -> bool:
-        """Not for data that are spread over devices, whose collectives two threads could enter in different orders."""
-        arrays = [x for x in jax.tree.leaves((job, inputs)) if isinstance(x, jax.Array)]
-        one_device = job.plan.mesh is None and all(x.sharding.num_devices == 1 for x in arrays)
-        return one_device and platform(arrays) == "cpu" and not jax.config.jax_disable_jit
-
-    @property
-    def _shelved(self) -> bool:
-        return not self.job.streaming
+    def suits(job: Job, kernel: Kernel, inputs: Any) -> bool:
+        """Not on any mesh, whose collectives two threads could enter in different orders, nor for foreign code."""
+        leaves = jax.tree.leaves((job, kernel, inputs), is_leaf=is_function)
+        arrays = [x for x in jax.tree.leaves(leaves) if isinstance(x, jax.Array)]
+        return (
+            bool(kernel.separable)
+            and platform(arrays) == "cpu"
+            and job.plan.mesh is None
+            and jax.sharding.get_abstract_mesh().empty
+            and all(isinstance(x.sharding, jax.sharding.SingleDeviceSharding) for x in arrays)
+            and not any(x.program.census.calls_out for x in leaves if is_function(x))
+            and not jax.config.jax_disable_jit
+        )
 
     def begin(self, kernel: Kernel, starts: Starts, times: Any) -> Any:
         """On a first call, later stages are traced while earlier ones compile. The slow ones wait for a sound start."""
-        inputs = self.job, kernel, starts, self.words, times
+        job, inputs = self.job, (self.job, kernel, starts, self.words, times)
         if begin.is_new(*inputs):
             with ThreadPoolExecutor() as pool:
-                self._foreseen = self._foresee(pool, begin.ahead(pool, *inputs)[0])
+                frozen, state, calibration, _ = release.ahead(pool, job, begin.ahead(pool, *inputs)[0])
+                chains, store = prepare.ahead(pool, job, frozen, state, calibration, False, self._block, self._room)
+            self._shapes = frozen, chains, store
         return super().begin(kernel, starts, times)
 
     def tune(self, pilots: Any) -> Pilots:
-        if self._foreseen is not None:
-            kernel, crew, (chains, store) = self._foreseen
+        if self._shapes is not None:
+            frozen, chains, store = self._shapes
             with ThreadPoolExecutor() as pool:
-                crew.ahead(pool, chains, store)
+                self._crew.ahead(pool, frozen, chains, store)
                 tune.ahead(pool, self.job, pilots, self.words, np.int32(0))
-                inspect.ahead(pool, self.job, kernel, chains.state)
+                examine.ahead(pool, self.job, frozen, chains.state)
         return super().tune(pilots)
 
     def prepare(self, kernel: Kernel, state: Any, calibration: Any, refresh: bool) -> tuple[Chains, Any]:
-        self._crew = Crew(self.job, kernel, self.words, self.num_draws)
-        blocks = self._crew.blocks
-        self.pacer.stretch = max(self.job.plan.lanes / (blocks.size * blocks.threads) / _VISITS, 1)
-        leaves, structure = jax.tree.flatten(prepare(self.job, kernel, state, calibration, refresh, 0, blocks.size))
+        self.pacer.stretch = max(self.job.plan.lanes / (self._block * self._blocks.threads) / _VISITS, 1)
+        leaves, structure = jax.tree.flatten(super().prepare(kernel, state, calibration, refresh))
         for i, leaf in enumerate(leaves):  # one at a time, so that there are never two of all
             leaves[i] = host_array(leaf.shape, leaf.dtype)
             leaves[i][...] = leaf
-        chains, store = structure.unflatten(leaves)
-        return chains, store if self.job.streaming else None
+        return structure.unflatten(leaves)
 
     def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
         chains, store = super().draw(kernel, chains, store, clock)
         return dataclasses.replace(chains, state=jax.device_put(chains.state)), jax.device_put(store)
 
+    @property
+    def _block(self) -> int:
+        return self._blocks.size
+
     def _advance(
         self, kernel: Kernel, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None
     ) -> Any:
-        return self._crew.advance(chains, store, clock, until, shelf)
-
-    def _foresee(self, pool: Executor, pilots: Pilots) -> Any:
-        kernel, state, calibration, _ = release.ahead(pool, self.job, pilots)
-        crew = Crew(self.job, kernel, self.words, self.num_draws)
-        return kernel, crew, prepare.ahead(pool, self.job, kernel, state, calibration, False, 0, crew.blocks.size)
+        return self._crew.advance(kernel, chains, store, clock, until, shelf)

@@ -36,7 +36,7 @@ class Verdict:
 
 def judge(job: Job, kernel: Kernel, chains: Chains, clock: Clock) -> tuple[Verdict, PyTree]:
     """The verdict, and the last positions. Outside a trace it is in NumPy."""
-    last, findings, cost = inspect(job, kernel, chains.state)
+    last, findings, cost = examine(job, kernel, chains.state)
     inputs = chains.monitor, chains.counts, findings, cost, clock
     if is_traced(inputs):
         return _decide(job, *inputs), last
@@ -47,7 +47,7 @@ def judge(job: Job, kernel: Kernel, chains: Chains, clock: Clock) -> tuple[Verdi
 
 
 @compiled(brief=True, work=lambda job, *_: job.work())
-def inspect(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array]:
+def examine(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array]:
     """The last positions, what their floats show, and the cost of a step."""
     target = job.model.target()
     value = kernel.read(target, state)

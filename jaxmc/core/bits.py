@@ -7,18 +7,26 @@ own, and that must not change: a checkpoint is recognised by its starts.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.core.fusion import WORTH_A_LOOP, apart
+from jaxmc.core.fusion import VECTOR, WORTH_A_LOOP, apart
 
-Source = tuple[jax.Array, jax.Array, Any]  # the key, and in a main loop the number of the first chain
 _word = np.uint32
-_FEW = 32  # chains
+
+
+class Source(NamedTuple):
+    k0: jax.Array
+    k1: jax.Array
+    first: Any  # in a main loop, the number of the first chain
+
+    @property
+    def paired(self) -> bool:
+        return self.first is not None
 
 
 @jax.jit
@@ -42,9 +50,9 @@ def two_words_each(source: Source, rows: int, chains: int) -> tuple[jax.Array, j
 
 def one_word_each(source: Source, rows: int, chains: int, transform: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """The `transform` of `rows * chains` words, row by row. The branches differ only in how fast they are."""
-    if chains < _FEW and rows > 1:
+    if chains < 2 * VECTOR and rows > 1:
         return apart(_in_one_row, (rows, chains, transform), source)[: rows * chains]
-    if source[2] is not None and chains > 1:
+    if source.paired and chains > 1:
         return transform(apart(_in_pairs, (rows, chains), source).reshape(rows, chains + chains % 2)[:, :chains])
     small = rows * chains < WORTH_A_LOOP
     return transform(_in_grid(rows, chains, source) if small else apart(_in_grid, (rows, chains), source))
@@ -52,7 +60,7 @@ def one_word_each(source: Source, rows: int, chains: int, transform: Callable[[j
 
 def _one_word(source: Source, element: jax.Array, chain: jax.Array) -> jax.Array:
     k0, k1, first = source
-    if first is None:
+    if not source.paired:
         return threefry(k0, k1, element, chain)[0]
     even, odd = threefry(k0, k1, element, (chain >> 1) + (first.astype(jnp.uint32) >> 1))
     return lax.select(chain & 1 == 0, even, odd)
@@ -69,8 +77,8 @@ def _in_pairs(rows: int, chains: int, source: Source) -> jax.Array:
 
 
 def _in_one_row(rows: int, chains: int, transform: Any, source: Source) -> jax.Array:
-    """Too few chains to fill vectors of 16 share them across their elements."""
-    (index,) = _counters(-(-rows * chains // 16) * 16)
+    """Too few chains to fill vectors share them across their elements."""
+    (index,) = _counters(-(-rows * chains // VECTOR) * VECTOR)
     return transform(_one_word(source, lax.div(index, _word(chains)), lax.rem(index, _word(chains))))
 
 

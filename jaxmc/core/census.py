@@ -29,7 +29,8 @@ class Census:
 def _of_equation(eqn: core.JaxprEqn) -> Census:
     name, sizes = eqn.primitive.name, [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
     inner = _total([_of_equation(other) for jaxpr in core.jaxprs_in_params(eqn.params) for other in jaxpr.eqns])
-    operations = math.inf if name == "while" else eqn.params.get("length", 1) * inner.operations or sum(sizes)
+    turns = math.inf if name == "while" else eqn.params["length"] if name == "scan" else 1
+    operations = turns * inner.operations if inner.operations else sum(sizes)
     return Census(max([inner.width, *sizes]), operations, inner.calls_out or name.endswith(("callback", "ffi_call")))
 
 

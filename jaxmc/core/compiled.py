@@ -16,11 +16,12 @@ from jaxmc.core.errors import is_traced
 P = ParamSpec("P")
 R = TypeVar("R")
 
+TINY_WORK = 2**19  # values, which even unoptimised code gets through in a few milliseconds
 _HOT: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 if jax.__version_info__ < (0, 13):  # a library call for each small sum costs more than it saves
     _HOT["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 _BRIEF: dict[str, Any] = _HOT | {"xla_backend_optimization_level": 1}
-if jax.__version_info__ < (0, 11):  # the older emitters, gone since, compile twice as fast, and best in few pieces
+if jax.__version_info__ < (0, 11):  # its older emitters compile twice as fast, and best in few pieces
     _BRIEF |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
 _TINY = _BRIEF | {"xla_backend_optimization_level": 0}
 _SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -52,8 +53,8 @@ def compiled(**settings: Any) -> "Callable[[Callable[P, R]], Compiled[P, R]]":
 class Compiled(Generic[P, R]):
     """A function of pytrees. A `brief` one runs so little that compiling it quickly matters more.
 
-    If `work(*args)`, the number of values that it touches, is small too, it is not optimised at all. A `serial` one
-    leaves the other cores alone.
+    If `work(*args)`, the number of values that it touches, is within `TINY_WORK` too, it is not optimised at all. A
+    `serial` one leaves the other cores alone.
     """
 
     fn: Callable[P, R]
@@ -64,7 +65,8 @@ class Compiled(Generic[P, R]):
     serial: bool = False
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._jit(args)(*args, **kwargs)
+        assert not kwargs
+        return self._jit(args)(*args)
 
     def is_new(self, *args: Any) -> bool:
         """Whether arguments of this structure have yet to be seen `ahead`."""
@@ -77,7 +79,7 @@ class Compiled(Generic[P, R]):
         pool.submit(traced.lower().compile)
         return traced.out_info
 
-    def pinned(self, *args: Any) -> Callable[P, R]:
+    def pinned(self, *args: Any) -> Callable[..., R]:
         """Compiled for arguments like these under this thread's JAX settings, which other threads do not have."""
         jitted, x64 = self._jit(args), jax.config.jax_enable_x64
         traced, (jaxpr, program) = jitted.trace(*args), _pinned.get(jitted, (None, None))
@@ -85,9 +87,9 @@ class Compiled(Generic[P, R]):
             program = traced.lower().compile()
             _pinned[jitted] = traced.jaxpr, program
 
-        def call(*args: Any, **kwargs: Any) -> R:
+        def call(*args: Any) -> R:
             with jax.enable_x64(x64):
-                return program(*args, **kwargs)
+                return program(*args)
 
         return call
 
@@ -96,7 +98,7 @@ class Compiled(Generic[P, R]):
         if is_traced(args) or staging() or platform(args) != "cpu":  # only an outermost jit may have compiler options
             return _jitted(self.fn, structure, (), self.static, ())
         brief = self.brief(*args) if callable(self.brief) else self.brief
-        level = _HOT if not brief else _TINY if self.work is not None and self.work(*args) <= 2**19 else _BRIEF
+        level = _HOT if not brief else _TINY if self.work is not None and self.work(*args) <= TINY_WORK else _BRIEF
         options = level | _SERIAL if self.serial else level
         return _jitted(self.fn, structure, tuple(options.items()), self.static, self.donate)
 

@@ -1,4 +1,4 @@
-"""Keeping XLA from fusing two loops on a CPU."""
+"""Shaping the loops that XLA makes for a CPU."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+VECTOR = 16  # floats in the widest vector, and in a cache line
 WORTH_A_LOOP = 2**12  # elements: for fewer, starting and compiling another loop costs more than it saves
 
 

@@ -1,6 +1,7 @@
 """Random numbers for all chains at once, as a pure function of (key, path, element, chain).
 
-A chain's numbers do not depend on how many chains there are, or on where they live.
+A chain's numbers do not depend on how many chains there are, or on where they live. A run's main loop has a stream
+of its own: see `bits`.
 """
 
 import dataclasses
@@ -20,12 +21,11 @@ from jaxmc.core.normal import standard_normal
 from jaxmc.core.tree import pytree, static
 
 Shape = tuple[int, ...]
-_word = np.uint32
 
 
 def unit_interval(word: jax.Array) -> jax.Array:
     """A float32 strictly between 0 and 1, with steps of 2**-31 near 0."""
-    odd = lax.bitcast_convert_type(word >> 1 | _word(1), jnp.int32)
+    odd = lax.bitcast_convert_type(word >> 1 | np.uint32(1), jnp.int32)
     return jnp.minimum(odd.astype(jnp.float32) * 2.0**-31, 1 - 2.0**-24)
 
 
@@ -44,7 +44,7 @@ def _seed(key: jax.Array) -> jax.Array:
 
 @pytree
 class Noise:
-    """A source of draws shaped `(*shape, num_chains)`.
+    """A source of draws shaped `(*shape, num_chains)`: it adds the chain axis to the `shape` that is asked for.
 
     Asking one source twice gives the same bits. `noise["role"]` and `noise.at(index)` are independent sources.
 
@@ -71,11 +71,11 @@ class Noise:
 
         The two Feistel rounds only have to give distinct keys: Threefry makes distinct keys independent.
         """
-        k0 = self.k0 ^ _mix(self.k1 + _word(self.role) + _mix(jnp.asarray(index).astype(jnp.uint32) + _word(1)))
-        return Noise(k0, self.k1 ^ _mix(k0 + _word(self.role)), self.num_chains, 0, self.first)
+        k0 = self.k0 ^ _mix(self.k1 + np.uint32(self.role) + _mix(jnp.asarray(index).astype(jnp.uint32) + np.uint32(1)))
+        return Noise(k0, self.k1 ^ _mix(k0 + np.uint32(self.role)), self.num_chains, 0, self.first)
 
     def resized(self, num_chains: int) -> "Noise":
-        """That many streams, which every block of chains shares."""
+        """That many streams that belong to no chain, and so are the same in every block of chains."""
         return dataclasses.replace(self, num_chains=num_chains, first=None)
 
     def share(self, part: int, whole: int) -> "Noise":
@@ -113,7 +113,7 @@ class Noise:
 
     @property
     def _source(self) -> bits.Source:
-        return self.k0, self.k1 ^ _word(self.role), self.first
+        return bits.Source(self.k0, self.k1 ^ np.uint32(self.role), self.first)
 
     def _draw(self, shape: Shape, transform: Callable[[jax.Array], jax.Array]) -> jax.Array:
         return bits.one_word_each(self._source, math.prod(shape), self.num_chains, transform).reshape(
@@ -131,6 +131,6 @@ def below(word: jax.Array, bound: Any) -> jax.Array:
 
 def _mix(word: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser, a bijection on 32 bits."""
-    word = (word ^ word >> 16) * _word(0x85EBCA6B)
-    word = (word ^ word >> 13) * _word(0xC2B2AE35)
+    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
+    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
     return word ^ word >> 16

@@ -34,6 +34,7 @@ class Target:
     tempered: bool = False
 
     def logdensity(self, value: PyTree) -> jax.Array:
+        """A number for each chain, from constrained values: -inf outside the constraints."""
         return self.space.restrict(value, self.tiling.map(self._joint, value, self.context))
 
     def free_logdensity(self, coordinates: jax.Array) -> jax.Array:
@@ -117,7 +118,11 @@ def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name
         raise TypeError(f"{name} must be a function of one position, not {type(logdensity).__name__}.")
 
     def scalar(position: PyTree, *args: Any) -> jax.Array:
-        value = logdensity(position, *args)
+        try:
+            value = logdensity(position, *args)
+        except AssertionError as error:  # which is all that numpyro.sample says without a key
+            error.add_note(f"If {name} is a NumPyro model, write jaxmc.sample(key, **jaxmc.from_numpyro(model, data)).")
+            raise
         if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
             found = f"an array of shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
             raise ValueError(f"{name} must return a scalar, but returned {found}. Is a jnp.sum missing?")

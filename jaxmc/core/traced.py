@@ -96,17 +96,11 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
             if constants
             else closed
         )
-        code = fingerprint(jaxpr.jaxpr), _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else None
+        rules, rules_call_out = _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else (None, False)
+    code, census = (fingerprint(jaxpr.jaxpr), rules), Census.of(jaxpr.jaxpr, len(constants) + len(arrays))
+    census = dataclasses.replace(census, calls_out=census.calls_out or rules_call_out)
     structures = jax.tree.structure(inputs), jax.tree.structure(output)
-    program = Program(
-        jaxpr,
-        code,
-        hash(code),
-        None if args is None else structure,
-        output,
-        structures,
-        Census.of(jaxpr.jaxpr, len(constants) + len(arrays)),
-    )
+    program = Program(jaxpr, code, hash(code), None if args is None else structure, output, structures, census)
     return Traced(constants, arrays, program)
 
 
@@ -162,14 +156,15 @@ def _own(value: Any) -> jax.Array:
     return owned
 
 
-def _derivative(jaxpr: core.ClosedJaxpr) -> Hashable:
-    """The fingerprint of the jaxpr's derivative, which shows what its custom rules compute."""
+def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, bool]:
+    """The fingerprint of the jaxpr's derivative, which shows what its custom rules do, and whether they call out."""
 
     def pulled_back(*inputs: jax.Array) -> Any:
         outputs, pull = jax.vjp(lambda *x: [y for y in core.jaxpr_as_fun(jaxpr)(*x) if is_float(y)], *inputs)
         return [y for y in pull([jnp.ones_like(y) for y in outputs]) if y.dtype != jax.dtypes.float0]
 
     try:
-        return describe(jax.make_jaxpr(pulled_back)(*jaxpr.in_avals))
+        derivative = jax.make_jaxpr(pulled_back)(*jaxpr.in_avals)
     except (ValueError, TypeError, NotImplementedError):
-        return object()
+        return object(), True
+    return describe(derivative), Census.of(derivative.jaxpr).calls_out

@@ -26,7 +26,7 @@ def normal_scores(x: Array) -> Array:
     after = running_max(xp.where(xp.concatenate([xp.ones(1, bool), changes[::-1]]), place, 0))[::-1]
     # Count from the nearer end, which keeps the upper tail in float32.
     tails = (flat.size - xp.abs(before - after)).astype(np.float32) + 1 / 4
-    scores = xp.copysign(beyond_which(tails / (flat.size + 1 / 4)), (after - before).astype(np.float32)).astype(x.dtype)
+    scores = xp.copysign(beyond_which(tails / (flat.size + 1 / 4)), (before - after).astype(np.float32)).astype(x.dtype)
     if xp is jnp:
         return jnp.zeros_like(scores).at[order].set(scores).reshape(x.shape)
     result = np.empty_like(scores)

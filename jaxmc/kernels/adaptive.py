@@ -55,11 +55,12 @@ class Adaptive(Kernel):
     moves_continuously = True
 
     def default_step(self, dimension: int) -> float:
-        raise NotImplementedError
+        """The step size from which tuning starts."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method default_step(dimension).")
 
     def goal(self) -> Any:
         """The acceptance rate to tune for."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs a method goal().")
 
     @property
     def dimension(self) -> int:

@@ -110,6 +110,7 @@ class Kernel:
 
     moves_continuously: ClassVar[bool] = False  # its leaves may take any real value, and so can be dispersed
     may_reject: ClassVar[bool] = True
+    separable: Any = False  # once tuned, no chain reads another's but in its `company`, so blocks can run apart
 
     def continuous(self, numbered: PyTree) -> set[int]:
         return self.leaves_under(lambda kernel: kernel.moves_continuously, numbered)
@@ -133,6 +134,7 @@ class Kernel:
     # Stepping. By default the state is the value itself.
 
     def start(self, target: Target, value: PyTree) -> Any:
+        """The state at `value`: a tree whose every leaf has the chains on its last axis."""
         return value
 
     def restart(self, target: Target, value: PyTree, old: Any) -> Any:
@@ -145,6 +147,7 @@ class Kernel:
         return value, info
 
     def read(self, target: Target, state: Any) -> PyTree:
+        """The value that `state` stands for."""
         return state
 
     def height(self, target: Target, state: Any) -> jax.Array:
@@ -163,6 +166,7 @@ class Kernel:
         return (self.read(targets[0], state),), info
 
     def couple(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
+        """A step of each of two values, which has the law of `advance` for each, and may make them equal."""
         raise TypeError(
             f"{type(self).__name__} has no coupling. Use random_walk, metropolis_hastings, metropolis, conditional or "
             "enumeration, or combinations of those."
@@ -178,14 +182,17 @@ class Kernel:
         return self
 
     def begin_tuning(self, num_chains: int) -> Self:
+        """The kernel with whatever tuning that many pilots needs, as leaves."""
         return self.with_children(child.begin_tuning(num_chains) for child in self.children)
 
     def update(self, info: Info, phase: Phase) -> Self:
+        """The kernel after learning from the pilots' last step, with the same structure."""
         return self.with_children(
             child.update(part, phase) for child, part in zip(self.children, info.parts, strict=True)
         )
 
     def freeze(self) -> Self:
+        """The tuned kernel, with no leaf for each pilot."""
         return self.with_children(child.freeze() for child in self.children)
 
     def log_volume(self) -> jax.Array | None:
@@ -193,11 +200,6 @@ class Kernel:
         return None
 
     # What the driver asks
-
-    @property
-    def separable(self) -> bool:
-        """Whether, once tuned, no chain reads another's but those of its `company`, so that blocks can run apart."""
-        return bool(self.children) and all(child.separable for child in self.children)
 
     def needs(self) -> "Needs":
         return functools.reduce(Needs.join, [child.needs() for child in self.children] or [Needs()])
@@ -238,6 +240,11 @@ def check_kernel(kernel: Any, who: str) -> Kernel:
             " Call it, or wrap a function that returns a distribution in jaxmc.conditional." if callable(kernel) else ""
         )
         raise TypeError(f"{who} must be a kernel, such as jaxmc.random_walk(), not {kernel!r}.{advice}")
+    kind = type(kernel)
+    if jax.tree_util.all_leaves([kernel]):
+        raise TypeError(f"{kind.__name__} needs the decorator @jaxmc.extend.pytree.")
+    if (kind.advance, kind.move) == (Kernel.advance, Kernel.move):
+        raise TypeError(f"{kind.__name__} needs a method advance(noise, target, state).")
     return kernel
 
 

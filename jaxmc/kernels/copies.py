@@ -17,6 +17,10 @@ class Wrapper(Kernel):
     def children(self) -> tuple[Kernel, ...]:
         return (self.kernel,)
 
+    @property
+    def separable(self) -> bool:
+        return self.kernel.separable
+
     def with_children(self, children: Iterable[Kernel]) -> Self:
         return self._with(kernel=next(iter(children)))
 

@@ -45,6 +45,10 @@ class Cycle(Kernel):
     def children(self) -> tuple[Kernel, ...]:
         return self.kernels
 
+    @property
+    def separable(self) -> bool:
+        return all(kernel.separable for kernel in self.kernels)
+
     def with_children(self, children: Iterable[Kernel]) -> Self:
         return self._with(kernels=tuple(children))
 

@@ -1,7 +1,6 @@
 """However the chains are shared out among threads, a run is the same."""
 
 import collections
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -36,38 +35,64 @@ def test_blocks_give_what_one_loop_over_all_chains_gives(name, monkeypatch):
         return jax.tree.leaves((kept, run.last_position, run.chain_rates, run.findings["chains"].value))
 
     monkeypatch.setattr(blocks, "count_cores", lambda: 3)
-    monkeypatch.setattr("jaxmc.chains.crew.ring_size", lambda *_: 7)
+    monkeypatch.setattr("jaxmc.chains.driver.ring_room", lambda job, chains, num_draws: (7, chains + 3))
     run = sample()
-    assert blocks.Blocks.of(run.job, run.kernel).threads == 3
+    assert blocks.Blocks.of(run.job).threads == 3
     for a, b in zip(outcome(run), outcome(jax.jit(sample)()), strict=True):
         assert np.isclose(a, b, 1e-3, 1e-3).mean() > 0.97  # rounding may turn a decision
 
 
 @pytree
 class Rotate(Kernel):
-    def advance(self, noise, target, x):
-        return jnp.roll(x, 1, -1), Info.certain(noise.num_chains, {})
+    """It reads across chains, has a separable child, and keeps keys in its state."""
+
+    children = (jaxmc.mala(),)
+
+    def start(self, target, x):
+        return x, jax.random.split(key(), x.shape[-1])
+
+    def read(self, target, state):
+        return state[0]
+
+    def advance(self, noise, target, state):
+        return (jnp.roll(state[0], 1, -1), state[1]), Info.certain(noise.num_chains, {})
 
 
-def test_a_kernel_that_does_not_say_it_is_separable_sees_every_chain():
-    run = quietly(jaxmc.sample, key(), normal, jaxmc.per_chain(STARTS), jaxmc.mixture([Rotate()]), num_warmup=0)
+@pytest.mark.parametrize("kernel", [Rotate(), jaxmc.mixture([Rotate()])], ids=["alone", "inside a combinator"])
+def test_a_kernel_that_does_not_say_it_is_separable_sees_every_chain(kernel):
+    run = quietly(jaxmc.sample, key(), normal, jaxmc.per_chain(STARTS), kernel, num_warmup=0)
     np.testing.assert_array_equal(run.last_position, np.roll(STARTS, 100, 0))
 
 
-def test_python_that_a_target_calls_is_never_run_twice_at_once():
-    busy, sizes = threading.Lock(), set()
+@pytest.mark.parametrize("place", ["value", "derivative"])
+def test_python_that_a_target_calls_sees_all_chains_at_once(place):
+    sizes = set()
 
-    def simulator(x):
-        assert busy.acquire(blocking=False)
-        sizes.add(len(x))
-        busy.release()
-        return -np.square(x)
+    def negative(x):
+        def foreign(x):
+            sizes.add(len(x))
+            return np.negative(x)
 
-    def target(x):
-        return jax.jit(lambda x: jax.pure_callback(simulator, x, x, vmap_method="expand_dims"))(x)
+        return jax.pure_callback(foreign, x, x, vmap_method="expand_dims")
 
-    short(key(), target, 0.0, jaxmc.random_walk(), num_chains=512)
+    with_adjoint = jax.custom_vjp(normal)
+    with_adjoint.defvjp(lambda x: (normal(x), x), lambda x, weight: (weight * negative(x),))
+    calls = {
+        "value": (jax.jit(lambda x: negative(x**2)), jaxmc.random_walk()),
+        "derivative": (with_adjoint, jaxmc.mala()),
+    }
+    short(key(), calls[place][0], 1.0, calls[place][1], num_chains=512)
     assert sizes == {512}
+
+
+@pytest.mark.core
+def test_a_mesh_of_one_device_is_no_obstacle():
+    mesh, walk = jax.make_mesh((1,), ("rows",)), jaxmc.random_walk()
+    data = jax.device_put(np.ones(2, np.float32), jax.NamedSharding(mesh, jax.P("rows")))
+    placed = short(key(), lambda x, y: normal(x - y), 0.0, walk, args=(data,), num_chains=128)
+    with jax.set_mesh(mesh):
+        under = short(key(), lambda x: 2 * normal(x - 1), 0.0, walk, num_chains=128)
+    np.testing.assert_allclose(placed.draws, under.draws, atol=1e-5)
 
 
 def test_an_error_in_a_thread_reaches_the_caller(monkeypatch):
@@ -83,7 +108,7 @@ def test_an_error_in_a_thread_reaches_the_caller(monkeypatch):
 def test_compiling_ahead_compiles_each_stage_once(compilations):
     jaxmc.sample(key(), lambda x: normal(x - 0.123), jnp.zeros(2), num_chains=256)
     counts = collections.Counter(compilations)
-    assert [counts[f"jit({stage})"] for stage in ("begin", "tune", "release", "prepare", "proceed", "inspect")] == [
+    assert [counts[f"jit({stage})"] for stage in ("begin", "tune", "release", "prepare", "proceed", "examine")] == [
         1
     ] * 6
 

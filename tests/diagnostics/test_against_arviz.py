@@ -2,9 +2,10 @@ import arviz
 import jax
 import numpy as np
 import pytest
-from scipy import signal
+from scipy import signal, stats
 
 from jaxmc import diagnostics
+from jaxmc.diagnostics.ranks import normal_scores
 
 pytestmark = pytest.mark.core
 rng = np.random.default_rng(0)
@@ -47,3 +48,10 @@ def test_pareto_smoothing_matches_arviz(k):
     smoothed, shape = arviz.psislw(log_weights.copy())
     assert abs(diagnostics.pareto_k(log_weights - 1500) - shape) < 0.01
     np.testing.assert_allclose(diagnostics.pareto_smooth(log_weights), smoothed, atol=0.01)
+
+
+def test_normal_scores_are_the_quantiles_of_the_ranks():
+    x = np.random.default_rng(0).integers(0, 500, (4, 250)).astype(np.float32)
+    exact = stats.norm.ppf((stats.rankdata(x).reshape(x.shape) - 3 / 8) / (x.size + 1 / 4))
+    for scores in (normal_scores, jax.jit(normal_scores)):
+        np.testing.assert_allclose(scores(x), exact, atol=3e-6)

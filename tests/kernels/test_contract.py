@@ -137,3 +137,13 @@ def test_gibbs_run_as_metropolis_hastings_always_accepts():
     target = lambda p: -(p[0] ** 2 - p[0] * p[1] + p[1] ** 2) / 1.5  # noqa: E731
     run = quietly(jaxmc.sample, key(), target, jnp.array([3.0, 1.0]), kernel, num_warmup=0)
     assert run.acceptance_rate > 0.9999
+
+
+def test_an_unfinished_kernel_is_told_what_it_lacks():
+    class Plain(Kernel):
+        pass
+
+    with pytest.raises(TypeError, match="decorator"):
+        jaxmc.sample(key(), jnp.sin, 0.0, Plain())
+    with pytest.raises(TypeError, match="method advance"):
+        jaxmc.sample(key(), jnp.sin, 0.0, pytree(Plain)())
