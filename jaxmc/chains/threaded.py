@@ -40,7 +40,7 @@ class Threaded(Chunked):
             and platform(arrays) == "cpu"
             and job.plan.mesh is None
             and jax.sharding.get_abstract_mesh().empty
-            and all(isinstance(x.sharding, jax.sharding.SingleDeviceSharding) for x in arrays)
+            and all(x.sharding.num_devices == 1 and not isinstance(x.sharding, jax.NamedSharding) for x in arrays)
             and not any(x.program.census.calls_out for x in leaves if is_function(x))
             and not jax.config.jax_disable_jit
         )

@@ -52,6 +52,6 @@ def test_pareto_smoothing_matches_arviz(k):
 
 def test_normal_scores_are_the_quantiles_of_the_ranks():
     x = np.random.default_rng(0).integers(0, 500, (4, 250)).astype(np.float32)
-    exact = stats.norm.ppf((stats.rankdata(x).reshape(x.shape) - 3 / 8) / (x.size + 1 / 4))
+    exact = stats.norm.ppf((stats.rankdata(x.astype(float)).reshape(x.shape) - 3 / 8) / (x.size + 1 / 4))
     for scores in (normal_scores, jax.jit(normal_scores)):
         np.testing.assert_allclose(scores(x), exact, atol=3e-6)

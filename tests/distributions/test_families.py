@@ -42,7 +42,7 @@ def assert_follows(draws, oracle):
 @pytest.mark.parametrize(("ours", "oracle"), CASES, ids=[type(ours).__name__ for ours, _ in CASES])
 def test_draws_and_density_match_scipy(ours, oracle):
     assert_follows(ours.sample(key(), SIZE), oracle)
-    points = np.append(oracle.ppf(LEVELS).astype(np.float32), -7).astype(float)
+    points = np.append(oracle.ppf(LEVELS), -7).astype(np.float32).astype(float)
     exact = oracle.logpmf(points) if ours.discrete else oracle.logpdf(points)
     np.testing.assert_allclose(jax.jit(type(ours).log_prob)(ours, points), exact, rtol=1e-4, atol=2e-4)
 
