@@ -23,7 +23,7 @@ from jaxmc.kernels.base import Kernel
 
 
 class Crew:
-    """`proceed`, by `blocks`. A store is the running moments of all chains, or the pattern for each thread's ring."""
+    """`proceed`, by `blocks`. A store is the running moments of all chains, or the shape of each thread's ring."""
 
     def __init__(self, job: Job, words: jax.Array, blocks: Blocks) -> None:
         self._job, self._words, self._blocks = job, words, blocks
@@ -41,7 +41,7 @@ class Crew:
         if self._proceed is None:
             self._proceed = self._stage.pinned(*self._example(kernel, chains, store))
             for _ in range(0 if self._job.streaming else threads):
-                self._spare_rings.put(jax.tree.map(np.array, store))
+                self._spare_rings.put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), store))
         whole = chains, store if self._job.streaming else None
         (leaves, structure), own = jax.tree.flatten(whole), jax.tree.leaves(has_chain_axis(whole))
         shared = {}  # the new values of the other leaves, whose old ones the later blocks still need

@@ -66,11 +66,15 @@ class Threaded(Chunked):
 
     def prepare(self, kernel: Kernel, state: Any, calibration: Any, refresh: bool) -> tuple[Chains, Any]:
         self.pacer.stretch = max(self.job.plan.lanes / (self._block * self._blocks.threads) / _VISITS, 1)
-        leaves, structure = jax.tree.flatten(super().prepare(kernel, state, calibration, refresh))
+        chains, store = super().prepare(kernel, state, calibration, refresh)
+        ring = None if self.job.streaming else jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), store)
+        leaves, structure = jax.tree.flatten((chains, store if ring is None else None))
+        del chains, store
         for i, leaf in enumerate(leaves):  # one at a time, so that there are never two of all
             leaves[i] = host_array(leaf.shape, leaf.dtype)
             leaves[i][...] = leaf
-        return structure.unflatten(leaves)
+        chains, moments = structure.unflatten(leaves)
+        return chains, moments if ring is None else ring
 
     def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
         chains, store = super().draw(kernel, chains, store, clock)

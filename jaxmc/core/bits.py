@@ -53,7 +53,7 @@ def one_word_each(source: Source, rows: int, chains: int, transform: Callable[[j
     if chains < 2 * VECTOR and rows > 1:
         return apart(_in_one_row, (rows, chains, transform), source)[: rows * chains]
     if source.paired and chains > 1:
-        return transform(apart(_in_pairs, (rows, chains), source).reshape(rows, chains + chains % 2)[:, :chains])
+        return transform(apart(_from_pairs, (rows, chains), source))
     small = rows * chains < WORTH_A_LOOP
     return transform(_in_grid(rows, chains, source) if small else apart(_in_grid, (rows, chains), source))
 
@@ -74,6 +74,11 @@ def _in_pairs(rows: int, chains: int, source: Source) -> jax.Array:
     """The compiler unrolls the last axis, and so encrypts once for both chains of a pair."""
     element, pair, side = _counters(rows, (chains + 1) // 2, 2)
     return _one_word(source, element, 2 * pair + side)
+
+
+def _from_pairs(rows: int, chains: int, source: Source) -> jax.Array:
+    """Apart once more, or XLA would carry the pairs' shape into whatever reads the words."""
+    return apart(_in_pairs, (rows, chains), source).reshape(rows, chains + chains % 2)[:, :chains]
 
 
 def _in_one_row(rows: int, chains: int, transform: Any, source: Source) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.errors import happened
+from jaxmc.core.fusion import apart
 from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import matmul, pytree, static
@@ -64,7 +65,9 @@ class Ensemble(RandomWalk):
             whole = jnp.concatenate([x.reshape(*x.shape[:-1], len(chains), -1) for x in parts], -1)
             return whole.reshape(*whole.shape[:-2], -1)
 
-        points, infos = [cut(half, state) for half in halves], []
+        # Fused into what reads them, the cut and the proposal would keep it from being vectorised.
+        points = [jax.tree.map(functools.partial(apart, jnp.asarray, ()), cut(half, state)) for half in halves]
+        infos = []
         for i, half in enumerate(halves):
             others = points[1 - i].coordinates.reshape(self.dimension, len(chains), -1)
             own = target.of_chains(functools.partial(cut, half))
@@ -90,7 +93,7 @@ class Ensemble(RandomWalk):
         # A little noise lets walkers that lie in a plane, or on one point, leave it.
         blur = 0.01 * self.step_size * self.metric.displace(noise["blur"].normal((size,), x.dtype))
         stretching = kind < self.stretch
-        new = self.evaluate(target, jnp.where(stretching, a + z * (x - a), x + gamma * (a - b) + blur))
+        new = self.evaluate(target, apart(jnp.where, (), stretching, a + z * (x - a), x + gamma * (a - b) + blur))
         log_ratio = new.logdensity - state.logdensity + jnp.where(stretching, (size - 1) * jnp.log(z), 0)
         return accept(noise, state, new, new.logdensity, log_ratio)
 
