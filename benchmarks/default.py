@@ -43,7 +43,7 @@ def main(options):
             if options.posteriordb
             else "-"
         )
-        a, first = rate(posterior, lambda: ours(posterior, num_chains=256, num_draws=200).draws, repeats=3)
+        a, first = rate(posterior, lambda: ours(posterior, num_chains=256, num_draws=200).draws, repeats=2)
         flat, found = peers.Flat(posterior), {"-": (np.nan, np.nan)}
         if name == "diamonds":  # the peers take minutes
             row(name, right, a, *"----", first, "-")
@@ -55,9 +55,9 @@ def main(options):
             }
             if name in ("eight_schools", "arK", "garch"):  # elsewhere it is wrong, after minutes
                 setups["ChEES"] = peers.blackjax_chees(flat, 256, 200)
-            found = {label: rate(posterior, run, flat.positions) for label, run in setups.items()}
+            found = {label: rate(posterior, run, flat.positions, 2) for label, run in setups.items()}
         best = max(found, key=found.get)
-        c = rate(posterior, peers.numpyro_nuts(flat, 2, 25_600), flat.positions)[0] if has_numpyro else np.nan
+        c = rate(posterior, peers.numpyro_nuts(flat, 2, 25_600), flat.positions, 2)[0] if has_numpyro else np.nan
         ratios.append(a / found[best][0] if found[best][0] else np.nan)
         row(name, right, a, found[best][0], best, ratios[-1], c or "wrong", first, found[best][1])
         jax.clear_caches()

@@ -7,7 +7,7 @@ import numpy as np
 import jaxmc
 from benchmarks import peers, posteriors, walk
 from benchmarks.default import ours, rate
-from benchmarks.measure import header, installed, key, row, timed
+from benchmarks.measure import header, installed, key, raced, row
 from examples import pump_failures as pumps
 from jaxmc import distributions as dist
 
@@ -59,10 +59,8 @@ def main(options):
     for chains in (10**3, 10**4, 10**5, 10**6):
         steps, starts = min(2000, 4 * 10**7 // chains) if on_cpu else 2000, jnp.zeros((chains, 10))
         plain = walk.under_vmap(lambda x: (x, walk.normal(x)), plain_step, steps, steps // 10)
-        a, b = (
-            timed(lambda: walk.ours(walk.normal, starts, 0.75, steps, steps // 10), 2)[0],
-            timed(lambda: plain(key(), starts), 1)[0],
-        )
+        calls = lambda: walk.ours(walk.normal, starts, 0.75, steps, steps // 10), lambda: plain(key(), starts)
+        a, b = (outcome[0] for outcome in raced(*calls, repeats=2))
         row(chains, a * 1e9 / chains / steps, b * 1e9 / chains / steps, b / a)
     passed = correctness()
 

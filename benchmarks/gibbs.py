@@ -111,7 +111,7 @@ def latent_models():
             ("HMCGibbs", HMCGibbs(NUTS(model), exact, [site])),
             ("DiscreteHMCGibbs", DiscreteHMCGibbs(NUTS(model))),
         ):
-            b = timed(numpyro_run(kernel, 2, 500, 5000 if label == "HMCGibbs" else 1000), 1)
+            b = timed(numpyro_run(kernel, 2, 500, 5000 if label == "HMCGibbs" else 1000))
             peers[label] = worst_ess(b[2]["watched"]) / b[0], b[1]
         best = max(peers, key=peers.get)
         row(

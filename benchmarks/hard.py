@@ -16,7 +16,7 @@ def nuts(name, posterior):
     flat = peers.Flat(posterior)
     for chains, draws in ((4, 5000), (256, 200)):
         sizes = {"num_chains": chains, "num_draws": draws}
-        a = rate(posterior, lambda: ours(posterior, jaxmc.nuts(), **sizes).draws, repeats=3)[0]
+        a = rate(posterior, lambda: ours(posterior, jaxmc.nuts(), **sizes).draws)[0]
         setups = {}
         if installed("blackjax"):
             setups["BlackJAX"] = peers.blackjax_nuts(flat, chains, draws, "dense")

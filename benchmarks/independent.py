@@ -7,7 +7,7 @@ from scipy import integrate, special, stats
 from scipy.stats import sampling
 
 import jaxmc
-from benchmarks.measure import header, installed, key, row, timed
+from benchmarks.measure import header, installed, key, raced, row, timed
 from jaxmc import distributions as dist
 
 SIZE = 10**6
@@ -38,7 +38,7 @@ def draws():
     ]
     header("ns a draw", "Peer", "jaxmc", "The peer", "Ratio")
     for name, ours, label, theirs in cases:
-        a, b = timed(lambda: ours.sample(key(), SIZE), 9)[0], timed(theirs, 5)[0]
+        a, b = (outcome[0] for outcome in raced(lambda: ours.sample(key(), SIZE), theirs, repeats=9))
         row(name, label, a * 1e9 / SIZE, b * 1e9 / SIZE, b / a)
 
 
@@ -69,7 +69,7 @@ def integrals():
     for f in (peak, smooth):
         a, _, estimate = timed(lambda: jaxmc.integrate(key(), f, jnp.zeros(8), jnp.ones(8), SIZE))
         for label, run in others.items():
-            b, _, error = timed(lambda: run(f), 1)
+            b, _, error = timed(lambda: run(f))
             row(
                 f.__name__,
                 label,

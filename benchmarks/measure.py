@@ -24,13 +24,20 @@ def installed(name):
 
 def timed(fn, repeats=3):
     """The best time of `repeats` calls after the first, what the first took beyond that, and the result."""
-    times = []
-    for _ in range(repeats + 1):
-        result = None
-        start = time.perf_counter()
-        result = jax.block_until_ready(fn())
-        times.append(time.perf_counter() - start)
-    return min(times[1:]), max(times[0] - min(times[1:]), 0), result
+    return raced(fn, repeats=repeats)[0]
+
+
+def raced(*fns, repeats=3):
+    """`timed` for each function. They take turns, so that a slow spell of the machine falls on all alike."""
+    times, results = np.empty((len(fns), repeats + 1)), [None] * len(fns)
+    for turn in range(repeats + 1):
+        for i, fn in enumerate(fns):
+            results[i] = None
+            start = time.perf_counter()
+            results[i] = jax.block_until_ready(fn())
+            times[i, turn] = time.perf_counter() - start
+    best = times[:, 1:].min(1)
+    return list(zip(best, np.maximum(times[:, 0] - best, 0), results, strict=True))
 
 
 def worst_ess(draws):

@@ -11,7 +11,7 @@ import numpy as np
 import jaxmc
 from benchmarks import posteriors
 from benchmarks.default import ours
-from benchmarks.measure import header, installed, key, row, timed, worst_ess
+from benchmarks.measure import header, installed, key, raced, row, timed, worst_ess
 
 
 def cold(who, name, folder, draws):
@@ -51,9 +51,8 @@ def first_calls(folder):
     for name in ("eight_schools", "kidiq") if folder else ("eight_schools",):
         call = 'import jax; jax.config.update("jax_num_cpu_devices", 2); from benchmarks.overheads import cold\n'
         call += f"cold({{!r}}, {name!r}, {folder!r}, {{}})"
-        a, wanted = min(fresh(call.format("jaxmc", 0)) for _ in range(2))
-        size = int(20_000 * wanted / fresh(call.format("numpyro", 20_000))[1])
-        b = min(fresh(call.format("numpyro", size))[0] for _ in range(2))
+        size = int(20_000 * fresh(call.format("jaxmc", 0))[1] / fresh(call.format("numpyro", 20_000))[1])
+        a, b = np.min([[fresh(call.format(who, size))[0] for who in ("jaxmc", "numpyro")] for _ in range(3)], 0)
         row(f"first call and summary, {name}", a, b, "NumPyro NUTS to the same ESS")
 
 
@@ -84,12 +83,8 @@ def main(options):
         )
 
     both, value = jax.jit(jax.value_and_grad(mean)), jax.jit(mean)
-    row(
-        "value and gradient, eight schools",
-        timed(lambda: both(0.0), 9)[0],
-        timed(lambda: value(0.0), 9)[0],
-        "the value alone",
-    )
+    a, b = (outcome[0] for outcome in raced(lambda: both(0.0), lambda: value(0.0), repeats=9))
+    row("value and gradient, eight schools", a, b, "the value alone")
 
     run = jaxmc.sample(key(), lambda x: -jnp.sum(x**2), jnp.zeros(100), num_chains=4096)
     if installed("arviz"):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmc
-from benchmarks.measure import header, installed, key, row, timed
+from benchmarks.measure import header, installed, key, raced, row
 from benchmarks.posteriors import eight_schools
 
 rng = np.random.default_rng(0)
@@ -64,7 +64,7 @@ def main(options):
         starts, peer = jnp.zeros((chains, size)), blackjax.normal_random_walk(target, jnp.full(size, scale))
         for thin in (1, 10):
             theirs = under_vmap(peer.init, lambda key, state, peer=peer: peer.step(key, state)[0], steps, thin)
-            a, first_a, _ = timed(lambda: ours(target, starts, scale, steps, thin), 5)
-            b, first_b, _ = timed(lambda: theirs(key(), starts))
+            calls = lambda: ours(target, starts, scale, steps, thin), lambda: theirs(key(), starts)
+            (a, first_a), (b, first_b) = (outcome[:2] for outcome in raced(*calls, repeats=7))
             unit = 1e9 / chains / steps
             row(name, chains, "all" if thin == 1 else "1 in 10", a * unit, b * unit, b / a, first_a, first_b)
