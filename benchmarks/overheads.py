@@ -1,5 +1,6 @@
 """What a user waits for besides sampling: imports, compilation, summaries and gradients."""
 
+import compileall
 import subprocess
 import sys
 import time
@@ -59,6 +60,7 @@ def first_calls(folder):
 def main(options):
     header("Seconds", "jaxmc", "Against", "Which is")
     has_numpyro = installed("numpyro")
+    compileall.compile_dir(jaxmc.__path__[0], quiet=1)  # as pip does, and did for NumPyro
     row("import, after jax", importing("jaxmc"), importing("numpyro") if has_numpyro else "-", "NumPyro")
     if has_numpyro:
         first_calls(options.posteriordb)
