@@ -13,7 +13,7 @@ from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.pacing import Pacer
 from jaxmc.chains.pilots import Pilots, begin, tune
-from jaxmc.chains.shelf import Shelf, laps, ring_room
+from jaxmc.chains.shelf import Shelf, fill, laps, ring_room
 from jaxmc.chains.starts import Starts
 from jaxmc.chains.stores import by_chain
 from jaxmc.chains.stretch import DRAWS, Chains, Clock, prepare, proceed
@@ -54,6 +54,8 @@ class Traceable:
 
     def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
         """The chains at the end, and the packs of their draws or their running moments."""
+        if self._shelved:
+            return fill(self.job, kernel, chains, store, self.words, clock, self.num_draws)
         chains, store = proceed(self.job, kernel, chains, store, self.words, clock, clock.length)
         return chains, store if self.job.streaming else by_chain(store, self.job.plan.mesh)
 
@@ -63,8 +65,20 @@ class Traceable:
         return self.job.plan.lanes
 
     @property
+    def _on_host(self) -> bool:
+        return self.job.plan.mesh is None and platform(self.job) == "cpu"
+
+    @property
+    def _shelved(self) -> bool:
+        """Whether draws pass through a ring."""
+        many = self.num_draws > ring_room(self.job, self._block, self.num_draws)[0]
+        return not self.job.streaming and self._on_host and many
+
+    @property
     def _room(self) -> tuple[int, int] | None:
         """The draws and the columns of the store, unless it keeps moments."""
+        if self._shelved:
+            return ring_room(self.job, self._block, self.num_draws)
         return None if self.job.streaming else (self.num_draws, self._block)
 
 
@@ -77,12 +91,7 @@ class Chunked(Traceable):
 
     @property
     def _shelved(self) -> bool:
-        on_host = self.job.plan.mesh is None and platform(self.job) == "cpu"
-        return not self.job.streaming and (on_host or self.checkpoint is not None)
-
-    @property
-    def _room(self) -> tuple[int, int] | None:
-        return ring_room(self.job, self._block, self.num_draws) if self._shelved else super()._room
+        return not self.job.streaming and (self._on_host or self.checkpoint is not None)
 
     def tune(self, pilots: Any) -> Pilots:
         pilots = self._recall("pilots", pilots)

@@ -1,7 +1,7 @@
 """Gathering a run's draws in host memory, a ring of them at a time.
 
-On a CPU this is several times faster than one large XLA buffer: the ring stays in cache, and NumPy asks for huge
-pages, where XLA pays a page fault for every 4 kB.
+On a CPU this is several times faster than transposing them all at the end, in half the memory: the ring stays in cache.
+A `Shelf` is faster again than `fill`, since NumPy asks for huge pages, where XLA pays a page fault for every 4 kB.
 """
 
 import dataclasses
@@ -10,14 +10,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.stores import Stored
-from jaxmc.chains.stretch import Clock
+from jaxmc.chains.stretch import Chains, Clock, proceed
+from jaxmc.core.compiled import compiled
 from jaxmc.core.fusion import VECTOR
+from jaxmc.kernels.base import Kernel
 
 _ALIGNMENT = 64  # bytes
 _ROWS = 512  # that are read across at once: a cache line of each stays in the nearest cache
@@ -39,6 +42,30 @@ def laps(clock: Clock, until: int, ring: Stored | None) -> Iterator[tuple[Clock,
         end = min((step // lap + 1) * lap, until)
         yield dataclasses.replace(clock, step=np.int32(step)), np.int32(end)
         step = end
+
+
+@compiled(static=(6,))
+def fill(
+    job: Job, kernel: Kernel, chains: Chains, rings: Stored, words: jax.Array, clock: Clock, num_draws: int
+) -> tuple[Chains, tuple[jax.Array, ...]]:
+    """Under a trace: the chains after more draws than the rings hold, and the packs that a `Shelf` would have."""
+    lanes, slots = job.plan.lanes, len(rings.packs[0])
+
+    def put(pack: jax.Array, ring: jax.Array, start: Any) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(pack, ring[..., :lanes].transpose(2, 0, 1), start, 1)
+
+    def lap(carry: Any, start: jax.Array) -> Any:
+        chains, rings, packs = carry
+        now, stop = dataclasses.replace(clock, step=start * clock.thin), start + jnp.minimum(slots, num_draws - start)
+        chains, rings = proceed(job, kernel, chains, rings, words, now, stop * clock.thin)
+        return (chains, rings, jax.tree.map(lambda a, b: put(a, b, stop - slots), packs, rings.packs)), None
+
+    packs = tuple(jnp.zeros((lanes, num_draws, ring.shape[1]), ring.dtype) for ring in rings.packs)
+    starts = np.arange(0, num_draws, slots, dtype=np.int32)
+    chains, rings, packs = jax.lax.scan(lap, (chains, rings, packs), starts)[0]
+    if over := num_draws % slots:  # a short last lap left the latest draws out of order
+        packs = jax.tree.map(lambda a, b: put(a, jnp.roll(b, -over, 0), num_draws - slots), packs, rings.packs)
+    return chains, packs
 
 
 class Shelf:

@@ -209,3 +209,25 @@ def test_a_long_summary_shows_the_worst_first_and_escapes_names():
     lines = str(summary).splitlines()
     assert len(lines) < 45 and lines[2].startswith("<b>[1234]")
     assert "<b>" not in summary._repr_html_() and "&lt;b&gt;[1234]" in summary._repr_html_()
+
+
+@pytest.mark.core
+def test_under_a_trace_draws_pass_through_a_ring_unchanged(monkeypatch):
+    def draws(slots):
+        def sample(key):
+            return short(key, normal, jnp.zeros(3), jaxmc.random_walk(), thin=2, record=lambda x: (x, x > 0)).draws
+
+        monkeypatch.setattr("jaxmc.chains.driver.ring_room", lambda job, chains, num_draws: (slots, chains + 3))
+        return jax.jit(jax.vmap(sample))(jax.random.split(key()))
+
+    whole = draws(12)
+    for slots in (4, 5):
+        jax.tree.map(np.testing.assert_array_equal, draws(slots), whole)
+
+
+def test_under_jit_draws_are_held_once():
+    def sample(key):
+        return short(key, normal, jnp.zeros(10), jaxmc.random_walk(), num_chains=1024, num_draws=2000).draws
+
+    memory = jax.jit(sample).lower(key()).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 4
