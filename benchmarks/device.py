@@ -59,7 +59,7 @@ def main(options):
     for chains in (10**3, 10**4, 10**5, 10**6):
         steps, starts = min(2000, 4 * 10**7 // chains) if on_cpu else 2000, jnp.zeros((chains, 10))
         plain = walk.under_vmap(lambda x: (x, walk.normal(x)), plain_step, steps, steps // 10)
-        calls = lambda: walk.ours(walk.normal, starts, 0.75, steps, steps // 10), lambda: plain(key(), starts)
+        calls = lambda: walk.ours(key(), starts, walk.normal, 0.75, steps, steps // 10), lambda: plain(key(), starts)
         a, b = (outcome[0] for outcome in raced(*calls, repeats=2))
         row(chains, a * 1e9 / chains / steps, b * 1e9 / chains / steps, b / a)
     passed = correctness()

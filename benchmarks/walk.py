@@ -1,5 +1,7 @@
 """Random-walk Metropolis beside BlackJAX: the same scale, chains, steps and stored draws."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,9 +38,10 @@ CASES = [  # name, target, dimension, scale, chains, steps
 ]
 
 
-def ours(target, starts, scale, steps, thin):
+def ours(key, starts, target, scale, steps, thin):
     kernel, init = jaxmc.random_walk(scale), jaxmc.per_chain(starts)
-    return jaxmc.sample(key(), target, init, kernel, num_warmup=0, num_draws=steps // thin, thin=thin).draws
+    run = jaxmc.sample(key, target, init, kernel, num_warmup=0, num_draws=steps // thin, thin=thin)
+    return run.draws, run.converged  # or else jit would drop the checks
 
 
 def under_vmap(init, step, steps, thin):
@@ -59,12 +62,15 @@ def main(options):
         return
     import blackjax
 
-    header("Target", "Chains", "Kept", "jaxmc, ns a step", "BlackJAX", "Ratio", "Compile, s", "BlackJAX's")
+    times = "jaxmc, ns a step", "Under jit", "BlackJAX"
+    header("Target", "Chains", "Kept", *times, "Ratio", "Under jit", "Compile, s", "BlackJAX's")
     for name, target, size, scale, chains, steps in CASES:
         starts, peer = jnp.zeros((chains, size)), blackjax.normal_random_walk(target, jnp.full(size, scale))
         for thin in (1, 10):
             theirs = under_vmap(peer.init, lambda key, state, peer=peer: peer.step(key, state)[0], steps, thin)
-            calls = lambda: ours(target, starts, scale, steps, thin), lambda: theirs(key(), starts)
-            (a, first_a), (b, first_b) = (outcome[:2] for outcome in raced(*calls, repeats=7))
-            unit = 1e9 / chains / steps
-            row(name, chains, "all" if thin == 1 else "1 in 10", a * unit, b * unit, b / a, first_a, first_b)
+            direct = functools.partial(ours, target=target, scale=scale, steps=steps, thin=thin)
+            jitted = jax.jit(direct)
+            calls = (lambda fn=fn: fn(key(), starts) for fn in (direct, jitted, theirs))
+            (a, first_a), (j, _), (b, first_b) = (outcome[:2] for outcome in raced(*calls, repeats=7))
+            unit, kept = 1e9 / chains / steps, "all" if thin == 1 else "1 in 10"
+            row(name, chains, kept, a * unit, j * unit, b * unit, b / a, b / j, first_a, first_b)
