@@ -1,8 +1,7 @@
 """Cutting a run into chunks, between which it can show progress, be saved, or be interrupted."""
 
-import functools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,13 +20,6 @@ class Pacer:
         self._began = self._saved = time.perf_counter()
         self._save_cost, self.budget = 0.0, 8
         self.stretch = 1.0  # how many times the usual time a chunk should take
-        self._pace = [0.0]  # steps a second, in a list that `recall` shares between calls
-
-    def recall(self, program: Hashable) -> None:
-        """If nothing has been timed yet, start from the pace at which `program` last ran, and not with a few steps."""
-        self._pace = _pace_of(program)
-        if not self._stage:
-            self.budget = int(min(max(_CHUNK * self._pace[0] / 2, self.budget), 2**30))
 
     def chunk(self, stage: str, work: Callable[[], Any]) -> Any:
         """Time `work`, which takes up to `budget` steps, and set the next budget by it."""
@@ -40,8 +32,8 @@ class Pacer:
         return result
 
     def did(self, steps: int, done: int, total: int | None) -> None:
-        self._pace[0] = max(steps, 1) / max(self._took, 1e-6)
-        self.budget = int(min(max(self.stretch * _CHUNK * self._pace[0], self.budget / 2, 1), 2**30))
+        fitting = self.stretch * _CHUNK * max(steps, 1) / max(self._took, 1e-6)
+        self.budget = int(min(max(fitting, self.budget / 2, 1), 2**30))
         waited = time.perf_counter() - self._began > _PATIENCE
         if self._bar is None and (self._progress or (self._progress is None and waited)) and jax.process_index() == 0:
             from tqdm.auto import tqdm
@@ -65,8 +57,3 @@ class Pacer:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-
-@functools.lru_cache(maxsize=128)
-def _pace_of(program: Hashable) -> list[float]:
-    return [0.0]

@@ -66,7 +66,6 @@ class Threaded(Chunked):
 
     def prepare(self, kernel: Kernel, state: Any, calibration: Any, refresh: bool) -> tuple[Chains, Any]:
         self.pacer.stretch = max(self.job.plan.lanes / (self._block * self._blocks.threads) / _VISITS, 1)
-        self.pacer.recall(jax.tree.structure((self.job, kernel)))
         chains, store = super().prepare(kernel, state, calibration, refresh)
         ring = None if self.job.streaming else jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), store)
         leaves, structure = jax.tree.flatten((chains, store if ring is None else None))

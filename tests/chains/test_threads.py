@@ -9,7 +9,7 @@ import pytest
 
 import jaxmc
 from examples import pump_failures
-from jaxmc.chains import blocks, pacing, shelf
+from jaxmc.chains import blocks, shelf
 from jaxmc.core.traced import trace
 from jaxmc.extend import Info, Kernel, pytree
 from tests.helpers import key, normal, quietly, short
@@ -126,13 +126,3 @@ def test_the_census_sees_through_loops():
     unrolled = census(lambda x: jax.lax.fori_loop(0, 100, lambda _, x: jnp.outer(x, x).sum(0), x))
     assert unrolled.width == 25 and 3000 <= unrolled.operations < 6000 and not unrolled.calls_out
     assert census(lambda x: jax.lax.while_loop(lambda x: x[0] < 1, jnp.exp, x)).operations == np.inf
-
-
-def test_a_repeated_call_starts_at_the_pace_of_the_last_and_draws_the_same(monkeypatch):
-    chunks, did = [], pacing.Pacer.did
-    monkeypatch.setattr(pacing.Pacer, "did", lambda self, steps, *rest: (chunks.append(steps), did(self, steps, *rest)))
-    monkeypatch.setattr(pacing, "_CHUNK", 1e6)
-    pacing._pace_of.cache_clear()
-    first, second = (short(key(), normal, jnp.zeros(3), jaxmc.random_walk()).draws for _ in range(2))
-    assert chunks == [8, 4, 12]
-    np.testing.assert_array_equal(first, second)
