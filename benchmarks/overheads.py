@@ -57,6 +57,35 @@ def first_calls(folder):
         row(f"first call and summary, {name}", a, b, "NumPyro NUTS to the same ESS")
 
 
+def gradient(schools):
+    def mean(shift):
+        def logdensity(p):
+            return schools.logdensity(p) + shift * p["mu"]
+
+        return (
+            jaxmc.sample(key(), logdensity, schools.init, constraints=schools.constraints)
+            .expectation(lambda p: p["tau"])
+            .value
+        )
+
+    both, value = jax.jit(jax.value_and_grad(mean)), jax.jit(mean)
+    a, b = (outcome[0] for outcome in raced(lambda: both(0.0), lambda: value(0.0), repeats=9))
+    row("value and gradient, eight schools", a, b, "the value alone")
+
+
+def summaries():
+    """The first call of each."""
+    import arviz
+
+    run = jaxmc.sample(key(), lambda x: -jnp.sum(x**2), jnp.zeros(100), num_chains=4096)
+    assert run.converged
+    data, clock = run.to_arviz(), [time.perf_counter()]
+    for summary in (run.summary, lambda: arviz.summary(data)):
+        summary()
+        clock.append(time.perf_counter())
+    row("summary of 4,096 x 100 x 100", *np.diff(clock), "ArviZ")
+
+
 def main(options):
     header("Seconds", "jaxmc", "Against", "Which is")
     has_numpyro = installed("numpyro")
@@ -74,27 +103,6 @@ def main(options):
 
     row("compiling for 50 leaves", leaves(50), leaves(1), "one leaf of the same size")
 
-    def mean(shift):
-        def logdensity(p):
-            return schools.logdensity(p) + shift * p["mu"]
-
-        return (
-            jaxmc.sample(key(), logdensity, schools.init, constraints=schools.constraints)
-            .expectation(lambda p: p["tau"])
-            .value
-        )
-
-    both, value = jax.jit(jax.value_and_grad(mean)), jax.jit(mean)
-    a, b = (outcome[0] for outcome in raced(lambda: both(0.0), lambda: value(0.0), repeats=9))
-    row("value and gradient, eight schools", a, b, "the value alone")
-
-    run = jaxmc.sample(key(), lambda x: -jnp.sum(x**2), jnp.zeros(100), num_chains=4096)
+    gradient(schools)
     if installed("arviz"):
-        import arviz
-
-        data = run.to_arviz()
-        start = time.perf_counter()
-        arviz.summary(data)
-        b = time.perf_counter() - start
-        row("summary of 4,096 x 100 x 100", timed(run.summary, 1)[0], b, "ArviZ")
-    assert np.all(run.converged)
+        summaries()

@@ -71,6 +71,6 @@ def main(options):
             direct = functools.partial(ours, target=target, scale=scale, steps=steps, thin=thin)
             jitted = jax.jit(direct)
             calls = (lambda fn=fn: fn(key(), starts) for fn in (direct, jitted, theirs))
-            (a, first_a), (j, _), (b, first_b) = (outcome[:2] for outcome in raced(*calls, repeats=7))
+            (a, first_a), (j, _), (b, first_b) = (outcome[:2] for outcome in raced(*calls, repeats=5))
             unit, kept = 1e9 / chains / steps, "all" if thin == 1 else "1 in 10"
             row(name, chains, kept, a * unit, j * unit, b * unit, b / a, b / j, first_a, first_b)
