@@ -35,7 +35,8 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_lowered_for_cuda_there_is_no_callback_and_products_are_at_full_precision(name):
+def test_lowered_for_cuda_there_is_no_callback_and_products_are_at_full_precision(name, monkeypatch):
+    monkeypatch.setattr("jaxmc.chains.driver.platform", lambda tree: "gpu")  # so that draws are stored as on a GPU
     exported = jax.export.export(jax.jit(lambda key: CALLS[name](key).draws), platforms=["cuda"])(key())
     text = exported.mlir_module()
     products = re.findall(r"stablehlo.dot_general.*", text)
