@@ -1,6 +1,6 @@
 """Gathering a run's draws in host memory, a ring of them at a time.
 
-On a CPU this is several times faster than transposing them all at the end, in half the memory: the ring stays in cache.
+On a CPU this is faster than transposing them all at the end, and holds them once: the ring stays in cache.
 A `Shelf` is faster again than `fill`, since NumPy asks for huge pages, where XLA pays a page fault for every 4 kB.
 """
 
