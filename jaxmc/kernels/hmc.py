@@ -56,9 +56,8 @@ class HMC(Hamiltonian):
     brief: bool = static(default=False)
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        jitter, rounding = noise["length"].resized(1).uniform((2,))[:, 0].astype(self.step_size.dtype)
-        length, fineness = (0.5 + jitter) * self.trajectory_length, self.fineness(noise)
-        step, wanted = self.step_size, self.num_steps
+        jitter, rounding, fineness = self.shared_draws(noise)
+        length, step, wanted = (0.5 + jitter) * self.trajectory_length, self.step_size, self.num_steps
         if wanted is None:
             wanted = length / step.ravel()[0] + rounding
             step = step if "step_size" in self.fixed else jnp.minimum(step, length)
@@ -69,10 +68,13 @@ class HMC(Hamiltonian):
         point, info = self.fly(noise, target, state, step / fineness, count * fineness)
         return point, self.judged(info, fineness, wanted > 2 * count)
 
-    def fineness(self, noise: Noise) -> jax.Array:
-        """1, or for a share `caution` of the trajectories 2 or 4: the number of pieces that each step is cut into."""
-        u = noise["fineness"].resized(1).uniform()[0]
-        return jnp.where(u < self.caution / 2, 4, jnp.where(u < self.caution, 2, 1)).astype(jnp.int32)
+    def shared_draws(self, noise: Noise) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """For all chains alike: two uniforms, and the number of pieces that each step is cut into.
+
+        That is 1, or for a share `caution` of the trajectories 2 or 4. One draw compiles the generator once.
+        """
+        first, second, u = noise["length"].resized(1).uniform((3,))[:, 0].astype(self.step_size.dtype)
+        return first, second, jnp.where(u < self.caution / 2, 4, jnp.where(u < self.caution, 2, 1)).astype(jnp.int32)
 
     def judged(self, info: Info, fineness: jax.Array, cramped: jax.Array) -> Info:
         """Of the large energy errors, only those at the finest step are worth counting."""

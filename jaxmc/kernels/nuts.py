@@ -53,7 +53,7 @@ class NUTS(HMC):
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         if self.tuner is not None:
             return super().advance(noise, target, state)
-        start, fineness = self.launch(noise, state), self.fineness(noise)
+        start, fineness = self.launch(noise, state), self.shared_draws(noise)[2]
         zero = jnp.zeros_like(state.logdensity)
         events = jax.tree.map(jnp.zeros_like, _events(start, start))
         root = Branch(start, state, zero, start.momentum, zero == 0, events, jnp.stack([zero, zero]))
