@@ -23,8 +23,8 @@ def of_mixing(job: Job, monitor: Monitor) -> Findings:
         place = xp.argmax(excess)
         return Finding.of(excess.max() > 1, value.ravel()[place], place % excess.shape[1])
 
-    plan, seen = job.plan, monitor.counts.sum()
-    finite = xp.isfinite(monitor.chain_means).all((0, 2))
+    plan, seen, spread = job.plan, monitor.counts.sum(), agreement.Spread.of(monitor)
+    finite = xp.isfinite(spread.offsets[..., 0]).all(0)  # which is measured from the mean of all
     findings = {"not_finite": Finding.of(~finite.all(), row=xp.argmin(finite))}
     company = plan.needs.company  # walkers drift together, so only whole ensembles are independent
     units = (
@@ -32,11 +32,11 @@ def of_mixing(job: Job, monitor: Monitor) -> Findings:
         if company == 1
         else Groups(plan.lanes, plan.lanes // company, company)
     )
-    findings["drift"] = worst(*agreement.drift(monitor, units))
+    findings["drift"] = worst(*agreement.drift(spread, units))
     if plan.starts:
-        findings["groups"] = worst(*agreement.between_groups(monitor, Groups(plan.lanes, plan.starts)))
+        findings["groups"] = worst(*agreement.between_groups(spread, Groups(plan.lanes, plan.starts)))
     else:
-        excess, rhat = agreement.between_halves(monitor)
+        excess, rhat = agreement.between_halves(spread)
         findings["chains"] = worst(xp.where(seen < agreement.LEAST_SPLIT, 0, excess), rhat)
         findings["too_short"] = Finding.of(seen < agreement.LEAST_SPLIT)
     if plan.continuous:

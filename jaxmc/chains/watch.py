@@ -1,7 +1,6 @@
 """The few numbers of each chain by which convergence is judged, and their running means."""
 
 import dataclasses
-import functools
 import math
 
 import jax
@@ -101,7 +100,3 @@ class Monitor:
         means = first + shares[0] * (scores - first), second + shares[1] * (scores - second)
         beyond = self.beyond + (jnp.abs(z) > jnp.array([5, 15], z.dtype)[:, None, None])
         return Monitor(self.centre, self.scale, counts, means, squares, beyond)
-
-    @functools.cached_property
-    def chain_means(self) -> jax.Array:
-        return self.means[0] + self.counts[1] / self.counts.sum() * (self.means[1] - self.means[0])
