@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxmc.core.tree import is_float
 
 VECTOR = 16  # floats in the widest vector, and in a cache line
 WORTH_A_LOOP = 2**12  # elements: for fewer, starting and compiling another loop costs more than it saves
@@ -22,3 +25,19 @@ def apart(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) -> j
     return jax.lax.platform_dependent(
         *args, cpu=lambda *args: set_xla_metadata(call(*args), inlineable="false"), default=call
     )
+
+
+def untiled(x: jax.Array) -> jax.Array:
+    """`x`, the result of an elementwise operation, made by a loop that does not stall.
+
+    Under JAX 0.10, a CPU loop with no broadcast in it writes half vectors to the stack and reads whole ones back, and
+    so takes several times as long. A factor of one that the compiler cannot drop in time is such a broadcast.
+    """
+    affected = jax.__version_info__ < (0, 11) and x.size >= WORTH_A_LOOP and is_float(x)
+    return _times_one(x) if affected else x
+
+
+@jax.jit
+def _times_one(x: jax.Array) -> jax.Array:
+    one = np.ones((), x.dtype)
+    return x * jax.lax.platform_dependent(cpu=lambda: jax.lax.optimization_barrier(one), default=lambda: one)

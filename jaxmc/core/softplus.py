@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxmc.core.fingerprint import rule_is_jaxs
-from jaxmc.core.fusion import WORTH_A_LOOP, apart
+from jaxmc.core.fusion import WORTH_A_LOOP, apart, untiled
 
 
 def is_logaddexp(eqn: core.JaxprEqn) -> bool:
@@ -39,7 +39,7 @@ def _derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     """The smaller term over the larger."""
-    return jnp.exp(jnp.where(a >= b, b - a, a - b))
+    return untiled(jnp.exp(jnp.where(a >= b, b - a, a - b)))
 
 
 def _from_ratio(a: jax.Array, b: jax.Array, ratio: jax.Array) -> jax.Array:

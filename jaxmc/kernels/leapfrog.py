@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.errors import check_positive, happened
+from jaxmc.core.fusion import untiled
 from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree
@@ -25,7 +26,7 @@ class Particle:
 
     @property
     def kinetic(self) -> jax.Array:
-        return 0.5 * jnp.sum(self.momentum**2, 0)
+        return 0.5 * jnp.sum(untiled(self.momentum**2), 0)
 
     def energy_above(self, start: "Particle") -> jax.Array:
         return (start.point.logdensity - self.point.logdensity) + (self.kinetic - start.kinetic)
