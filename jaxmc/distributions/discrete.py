@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,20 @@ from jaxmc.distributions.base import Distribution, as_floats, supported, until_a
 from jaxmc.distributions.special import log_poisson
 
 
+class ByLogits(Distribution):
+    """Other libraries read a bare argument as probabilities, so here it must be named."""
+
+    discrete = True
+    from_p = "jnp.log(p)"
+
+    def __new__(cls, *args: Any, **named: Any) -> Self:
+        if args or {"p", "probs"} & named.keys():
+            raise TypeError(f"{cls.__name__} takes logits, by name: write {cls.__name__}(logits={cls.from_p}).")
+        return super().__new__(cls)
+
+
 @pytree
-class Bernoulli(Distribution):
+class Bernoulli(ByLogits):
     """`values[1]` with log-odds `logits`, and otherwise `values[0]`.
 
     >>> int(dist.Bernoulli(logits=-jnp.inf, values=(-1, 1)).sample(key))
@@ -27,7 +39,7 @@ class Bernoulli(Distribution):
     logits: Any
     values: Any = (0, 1)
     requirement = "logits that are not NaN"
-    discrete = True
+    from_p = "jnp.log(p / (1 - p))"
 
     def parameters(self) -> tuple[jax.Array, ...]:
         (logits,), values = as_floats(self.logits), jnp.asarray(self.values)
@@ -52,7 +64,7 @@ class Bernoulli(Distribution):
 
 
 @pytree
-class Categorical(Distribution):
+class Categorical(ByLogits):
     """An index into the last axis of `logits`, which are log-probabilities up to a constant.
 
     A draw takes constant time, whatever the number of categories. Probabilities are resolved to 2e-10.
@@ -64,7 +76,6 @@ class Categorical(Distribution):
     _: dataclasses.KW_ONLY
     logits: Any
     requirement = "logits of which one is finite, and none is NaN or +inf"
-    discrete = True
 
     @staticmethod
     def valid(logits: jax.Array) -> jax.Array:

@@ -105,6 +105,13 @@ def test_pathwise_derivatives(name):
         assert abs(found.mean() - truth) < 4.5 * found.std() / 50_000**0.5
 
 
+@pytest.mark.parametrize("family", [dist.Bernoulli, dist.Categorical])
+def test_probabilities_are_not_taken_for_logits(family):
+    for call in (lambda: family(0.3), lambda: family(probs=0.3)):
+        with pytest.raises(TypeError, match=rf"{family.__name__}\(logits=jnp.log\(p"):
+            call()
+
+
 def test_a_discrete_draw_refuses_a_derivative():
     with pytest.raises(TypeError, match="expectation"):
         jax.grad(lambda rate: dist.Poisson(rate).sample(key()) * 1.0)(2.0)
