@@ -16,10 +16,11 @@ import jax
 import numpy as np
 
 from jaxmc.chains.blocks import Blocks
+from jaxmc.chains.devices import to_host
 from jaxmc.chains.job import Job
 from jaxmc.chains.shelf import Shelf, host_array, laps
 from jaxmc.chains.stores import Stored
-from jaxmc.chains.stretch import Chains, Clock, proceed
+from jaxmc.chains.stretch import Chains, Clock, Notes, proceed
 from jaxmc.core.compiled import compiled
 from jaxmc.core.tree import has_chain_axis
 from jaxmc.kernels.base import Kernel
@@ -37,15 +38,16 @@ class Crew:
         """Have `pool` compile for these shapes."""
         self._stage.ahead(pool, *self._example(kernel, chains, store))
 
-    def enlist(self, kernel: Kernel, chains: Chains, store: Any) -> tuple[Chains, Any]:
+    def enlist(self, kernel: Kernel, chains: Chains, store: Any, notes: Notes) -> tuple[Chains, Any]:
         """What `prepare` made, as NumPy arrays for all the chains. Its ring becomes the crew's own."""
-        structures, fixed, *rest = self._example(kernel, chains, store)
-        self._visit = functools.partial(self._stage.pinned(structures, fixed, *rest), fixed)
-        whole, ring = self._part(chains, store)
-        marks = has_chain_axis(whole)
-        self._own = jax.tree.leaves(marks)
-        for spare in range(self._blocks.threads):
-            self._spare_rings.put(jax.device_put(ring, may_alias=False) if spare else ring)
+        (whole, ring), fixed = self._part(chains, store), jax.tree.leaves((self._job, kernel, self._words))
+        place = self._blocks, *(x.sharding for x in fixed if getattr(x, "committed", False))
+        if place not in notes.programs:
+            notes.programs[place] = self._stage.pinned(*self._example(kernel, chains, store)), has_chain_axis(whole)
+        program, marks = notes.programs[place]
+        self._visit, self._own = functools.partial(program, fixed), jax.tree.leaves(marks)
+        for _ in range(self._blocks.threads):
+            self._spare_rings.put(to_host(ring))  # of which a thread's first visit makes its own copy
 
         def widen(x: jax.Array, own: bool) -> np.ndarray:
             wide = host_array((*x.shape[:-1], self._job.plan.lanes) if own else x.shape, x.dtype)

@@ -19,6 +19,11 @@ def as_mesh(devices: Any) -> Mesh | None:
         raise TypeError(
             f"devices must be a mesh, or a list of distinct devices such as jax.devices(), not {devices!r}."
         )
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        raise ValueError(
+            "devices= cannot be used under jax.set_mesh with explicit axes. Call sample outside it, or make the mesh "
+            "with axis_types of jax.sharding.AxisType.Auto."
+        )
     return Mesh(flat, ("chains",), axis_types=(AxisType.Auto,))
 
 
@@ -54,6 +59,13 @@ def to_host(tree: T) -> T:
         return np.asarray(x)
 
     return jax.tree.map(leaf, tree)
+
+
+def to_device(tree: T) -> T:
+    """With JAX arrays for the NumPy ones, which it may take over. One call costs much less than several."""
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)], may_alias=True))
+    return structure.unflatten(x if isinstance(x, jax.Array) else next(moved) for x in leaves)
 
 
 def agreed(value: Any, mesh: Mesh | None) -> Any:

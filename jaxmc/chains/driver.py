@@ -133,7 +133,7 @@ class Chunked(Traceable):
             parts = {"chains": chains, "clock": clock} | ({"moments": store} if self.job.streaming else {})
             self._save(parts, shelf, clock.step == clock.length)
         if shelf is not None:
-            return chains, shelf.to_device()
+            return chains, shelf.gathered()
         return chains, store if self.job.streaming else by_chain(store, self.job.plan.mesh)
 
     def _chunk(self, stage: str, kernel: Kernel, chains: Chains, store: Any, clock: Clock, shelf: Shelf | None) -> Any:

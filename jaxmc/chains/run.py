@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmc.averages import Draws
+from jaxmc.chains.devices import to_device
 from jaxmc.chains.job import Job
 from jaxmc.chains.report import NOTES, PROBLEMS, Finding, Findings, any_found, sentences
 from jaxmc.chains.stores import Moments, Running
@@ -95,7 +96,8 @@ class Run:
             store = store if job.streaming else jax.tree.map(lambda x: x[: job.plan.num_chains], store)
         if is_traced(broken):
             store, last = poison(broken, (store, last))
-        converged, rate, rates = jax.device_put((~any_found(findings), verdict.acceptance_rate, rates))
+        results = ~any_found(findings), verdict.acceptance_rate, rates, state, store
+        converged, rate, rates, state, store = to_device(results)
         return Run(converged, rate, rates, kernel, last, job, causes, state, store, findings, history, num_draws)
 
     @property

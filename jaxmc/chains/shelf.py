@@ -87,9 +87,10 @@ class Shelf:
             for i in range(0, len(new), piece):
                 place[:, i : i + piece] = new[i : i + piece].transpose(2, 0, 1)
 
-    def to_device(self) -> tuple[jax.Array, ...]:
+    def gathered(self) -> tuple[Any, ...]:
+        """The packs, sharded if there is a mesh."""
         if self._mesh is None:
-            return tuple(jax.device_put(pack, may_alias=True) for pack in self.packs)
+            return tuple(self.packs)
         sharding = NamedSharding(self._mesh, PartitionSpec("chains"))
         return tuple(jax.make_array_from_callback(pack.shape, sharding, pack.__getitem__) for pack in self.packs)
 

@@ -1,5 +1,6 @@
 """Running all chains for a stretch with the frozen kernel: a round of burn-in, or the draws."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -62,6 +63,15 @@ class Chains:
     monitor: Monitor
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Notes:
+    """On one trace of `prepare`, which returns this very object until a shape or one of JAX's settings changes."""
+
+    steady: bool  # whether a step costs the same wherever the chains are
+    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)  # kept here by whoever compiles what follows
+
+
 @compiled()
 def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any) -> tuple[Any, Info]:
     state, info = kernel.advance(noise, model.target(), state)
@@ -71,8 +81,8 @@ def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any) -> tuple
 @compiled(brief=True, static=(4, 5, 6))
 def prepare(
     job: Job, kernel: Kernel, state: Any, calibration: Any, refresh: bool, block: int, room: tuple[int, int] | None
-) -> tuple[Chains, Any, Any]:
-    """The chains, an empty store, and whether a step costs the same wherever the chains are.
+) -> tuple[Chains, Any, Notes]:
+    """The chains, and an empty store.
 
     The counts and the monitor are empty too, and only as wide as the `block` of chains that will proceed at once.
     """
@@ -84,7 +94,8 @@ def prepare(
     # A trace that `proceed` reuses.
     step, (_, counts) = jax.make_jaxpr(_transition, return_shape=True)(job.model, kernel, noise, some)
     chains = Chains(state, jax.tree.map(jnp.zeros_like, counts), Monitor.empty(block, *calibration))
-    return *shard_chains((chains, empty_store(job, room)), job.plan.mesh), Census.of(step.jaxpr).operations < np.inf
+    notes = Notes(Census.of(step.jaxpr).operations < np.inf)
+    return *shard_chains((chains, empty_store(job, room)), job.plan.mesh), notes
 
 
 @compiled(donate=(2, 3))
@@ -129,7 +140,7 @@ def proceed(
 
         def observe(monitor: Monitor) -> Monitor:
             rows = job.watch.rows(job.output(kernel.read(target, state)), kernel.height(target, state))
-            return monitor.observe(rows, due > (clock.draws // clock.stride + 1) // 2 * period)
+            return monitor.observe(rows, due > (jax.lax.div(clock.draws, clock.stride) + 1 >> 1) * period)
 
         monitor = jax.lax.cond(end == due, observe, lambda same: same, chains.monitor)
         return end, shard_chains(Chains(state, counts, monitor), mesh), store

@@ -1,7 +1,6 @@
 """The driver for a CPU, which keeps all its cores busy: with compiling at first, and then with blocks of chains."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jaxmc.chains.shelf import Shelf
 from jaxmc.chains.starts import Starts
 from jaxmc.chains.stretch import Chains, Clock, prepare
 from jaxmc.chains.verdict import examine
-from jaxmc.core.compiled import platform
+from jaxmc.core.compiled import compilers, platform
 from jaxmc.core.traced import is_function
 from jaxmc.kernels.base import Kernel
 
@@ -49,7 +48,7 @@ class Threaded(Chunked):
         """On a first call, later stages are traced while earlier ones compile. The slow ones wait for a sound start."""
         job, inputs = self.job, (self.job, kernel, starts, self.words, times)
         if begin.is_new(*inputs):
-            with ThreadPoolExecutor() as pool:
+            with compilers() as pool:
                 frozen, state, calibration, _ = release.ahead(pool, job, begin.ahead(pool, *inputs)[0])
                 chains, store, _ = prepare.ahead(pool, job, frozen, state, calibration, False, self._block, self._room)
             self._shapes = frozen, chains, store
@@ -58,7 +57,7 @@ class Threaded(Chunked):
     def tune(self, pilots: Any) -> Pilots:
         if self._shapes is not None:
             frozen, chains, store = self._shapes
-            with ThreadPoolExecutor() as pool:
+            with compilers() as pool:
                 self._crew.ahead(pool, frozen, chains, store)
                 tune.ahead(pool, self.job, pilots, self.words, np.int32(0))
                 examine.ahead(pool, self.job, frozen, chains.state)
@@ -66,12 +65,8 @@ class Threaded(Chunked):
 
     def prepare(self, kernel: Kernel, state: Any, calibration: Any, refresh: bool) -> tuple[Chains, Any]:
         self.pacer.stretch = max(self.job.plan.lanes / (self._block * self._blocks.threads) / _VISITS, 1)
-        chains, store, self._steady = prepare(self.job, kernel, state, calibration, refresh, self._block, self._room)
-        return self._crew.enlist(kernel, chains, store)
-
-    def draw(self, kernel: Kernel, chains: Chains, store: Any, clock: Clock) -> tuple[Chains, Any]:
-        chains, store = super().draw(kernel, chains, store, clock)
-        return dataclasses.replace(chains, state=jax.device_put(chains.state)), jax.device_put(store)
+        chains, store, self._notes = prepare(self.job, kernel, state, calibration, refresh, self._block, self._room)
+        return self._crew.enlist(kernel, chains, store, self._notes)
 
     @property
     def _block(self) -> int:
@@ -80,7 +75,7 @@ class Threaded(Chunked):
     def _chunk(self, stage: str, kernel: Kernel, chains: Chains, store: Any, clock: Clock, shelf: Shelf | None) -> Any:
         """Where every block costs the same, one can find the pace, for less than a short chunk of them all."""
         steps = self.pacer.budget
-        if not self.pacer.timed and clock.length - clock.step > 8 * steps and self._steady:
+        if not self.pacer.timed and clock.length - clock.step > 8 * steps and self._notes.steady:
             self.pacer.fit(steps, self._crew.rehearse(chains, store, clock, int(clock.step) + steps))
         return super()._chunk(stage, kernel, chains, store, clock, shelf)
 

@@ -1,10 +1,12 @@
 """`jit` for the library's own programs: tuned for the CPU where that is allowed, and with a bounded cache."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
+import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
@@ -25,7 +27,6 @@ if jax.__version_info__ < (0, 11):  # its older emitters compile twice as fast, 
     _BRIEF |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
 _TINY = _BRIEF | {"xla_backend_optimization_level": 0}
 _SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_pinned: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # the first call of each is slow
 _foreseen: "weakref.WeakSet[Any]" = weakref.WeakSet()
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
@@ -43,6 +44,19 @@ def platform(tree: Any = None) -> str:
             return next(iter(leaf.devices())).platform
     device = jax.config.jax_default_device
     return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+@contextlib.contextmanager
+def compilers() -> Iterator[concurrent.futures.Executor]:
+    """A pool for `Compiled.ahead`. Meanwhile no garbage is collected: tracing makes many objects, but few cycles."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            yield pool
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def compiled(**settings: Any) -> "Callable[[Callable[P, R]], Compiled[P, R]]":
@@ -81,11 +95,7 @@ class Compiled(Generic[P, R]):
 
     def pinned(self, *args: Any) -> Callable[..., R]:
         """Compiled for arguments like these under this thread's JAX settings, which other threads do not have."""
-        jitted, x64 = self._jit(args), jax.config.jax_enable_x64
-        traced, (jaxpr, program) = jitted.trace(*args), _pinned.get(jitted, (None, None))
-        if traced.jaxpr is not jaxpr:
-            program = traced.lower().compile()
-            _pinned[jitted] = traced.jaxpr, program
+        program, x64 = self._jit(args).trace(*args).lower().compile(), jax.config.jax_enable_x64
 
         def call(*args: Any) -> R:
             with jax.enable_x64(x64):

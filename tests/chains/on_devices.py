@@ -29,10 +29,13 @@ def one_process():
     assert not [line for line in moved if "proceed" in line], moved
 
     spread = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows"))
-    for place in (spread, jax.devices()[2]):  # the data, and not the chains
+    for place in (spread, jax.devices()[2], jax.devices()[1]):  # the data, and not the chains
         args = (jax.device_put(data, place),)
         run = short(key(), lambda x, y: normal(x - y) / 5000, 0.0, jaxmc.random_walk(), args=args, num_chains=512)
         assert abs(run.last_position.std() - 1) < 0.15
+    hop = jaxmc.metropolis(lambda key, x: x + 1)  # which holds no array, so that only the start has a device
+    run = short(key(), lambda x: 0.0, jax.device_put(jnp.zeros(()), jax.devices()[3]), hop, num_draws=5)
+    np.testing.assert_array_equal(run.last_position, 5)
 
     run = jaxmc.sample(key(), normal, jnp.zeros(2), devices=jax.devices())
     for result in (run, jaxmc.resume(run, 100)):

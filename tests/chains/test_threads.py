@@ -1,6 +1,7 @@
 """However the chains are shared out among threads, a run is the same."""
 
 import collections
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 import jaxmc
 from examples import pump_failures
 from jaxmc.chains import blocks, crew, shelf
+from jaxmc.core.compiled import Compiled
 from jaxmc.core.traced import trace
 from jaxmc.extend import Info, Kernel, pytree
 from tests.helpers import key, normal, quietly, short
@@ -108,6 +110,8 @@ def test_a_mesh_of_one_device_is_no_obstacle():
     placed = short(key(), lambda x, y: normal(x - y), 0.0, walk, args=(data,), num_chains=128)
     with jax.set_mesh(mesh):
         under = short(key(), lambda x: 2 * normal(x - 1), 0.0, walk, num_chains=128)
+        with pytest.raises(ValueError, match="explicit axes"):
+            short(key(), normal, 0.0, devices=mesh)
     np.testing.assert_allclose(placed.draws, under.draws, atol=1e-5)
 
 
@@ -127,6 +131,31 @@ def test_compiling_ahead_compiles_each_stage_once(compilations):
     assert [counts[f"jit({stage})"] for stage in ("begin", "tune", "release", "prepare", "_visit", "examine")] == [
         1
     ] * 6
+
+
+@pytest.mark.core
+def test_the_blocks_program_is_kept_until_jaxs_settings_change(compilations, monkeypatch):
+    pinned, pin = [], Compiled.pinned
+    monkeypatch.setattr(Compiled, "pinned", lambda *args: pinned.append(True) or pin(*args))
+
+    def sample():
+        short(key(), lambda x: normal(x - 0.321), 0.0, jaxmc.random_walk(), num_chains=128)
+        return len(pinned), compilations.count("jit(_visit)")
+
+    assert sample() == sample() == (1, 1)
+    with jax.default_matmul_precision("highest"):
+        assert sample()[0] == 2
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_compiling_ahead_leaves_garbage_collection_as_it_was(collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        with pytest.raises(TypeError, match="needs a gradient"):
+            short(key(), lambda x: jax.lax.while_loop(lambda y: y > 1, jnp.sqrt, x), 0.0)
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()
 
 
 def test_a_run_can_be_stepped_through_without_jit():
