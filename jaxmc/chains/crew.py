@@ -8,7 +8,6 @@ NumPy arrays, which each thread updates in its own columns.
 import dataclasses
 import functools
 import queue
-import time
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
@@ -55,12 +54,6 @@ class Crew:
             return wide
 
         return jax.tree.map(widen, whole, marks)
-
-    def rehearse(self, chains: Chains, store: Any, clock: Clock, until: int) -> float:
-        """The seconds that `advance` would take if it got one core, going by the first block. No chain moves."""
-        leaves, began = jax.tree.leaves((chains, store)), time.perf_counter()
-        jax.block_until_ready(self._take(leaves, 0, clock, until, None))
-        return (time.perf_counter() - began) * self._job.plan.lanes / self._blocks.size
 
     def advance(self, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None) -> tuple[Chains, Any]:
         """The chains and the store at step `until`. Leaves with a chain axis are written in place."""

@@ -18,7 +18,7 @@ class Pacer:
         self._progress, self._mesh = progress, mesh
         self._stage, self._bar = "", None
         self._began = self._saved = time.perf_counter()
-        self._save_cost, self.budget, self.timed = 0.0, 8, False
+        self._save_cost, self.budget, self.pace = 0.0, 8, 0.0
         self.stretch = 1.0  # how many times the usual time a chunk should take
 
     def chunk(self, stage: str, work: Callable[[], Any]) -> Any:
@@ -31,13 +31,12 @@ class Pacer:
         self._took = float(agreed(time.perf_counter() - began, self._mesh))
         return result
 
-    def fit(self, steps: int, seconds: float) -> None:
-        """Set the budget by the time that `steps` take."""
-        fitting = self.stretch * _CHUNK * max(steps, 1) / max(seconds, 1e-6)
-        self.budget, self.timed = int(min(max(fitting, self.budget / 2, 1), 2**30)), True
+    def fit(self, pace: float) -> None:
+        """Set the budget for a `pace` in steps a second."""
+        self.pace, self.budget = pace, int(min(max(self.stretch * _CHUNK * pace, self.budget / 2, 1), 2**30))
 
     def did(self, steps: int, done: int, total: int | None) -> None:
-        self.fit(steps, self._took)
+        self.fit(max(steps, 1) / max(self._took, 1e-6))
         waited = time.perf_counter() - self._began > _PATIENCE
         if self._bar is None and (self._progress or (self._progress is None and waited)) and jax.process_index() == 0:
             from tqdm.auto import tqdm

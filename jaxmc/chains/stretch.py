@@ -68,8 +68,9 @@ class Chains:
 class Notes:
     """On one trace of `prepare`, which returns this very object until a shape or one of JAX's settings changes."""
 
-    steady: bool  # whether a step costs the same wherever the chains are
-    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)  # kept here by whoever compiles what follows
+    steady: bool  # whether a step costs the same whatever the chains and the data are
+    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)  # for the steps, as drivers have compiled them
+    paces: dict[Any, float] = dataclasses.field(default_factory=dict)  # and as they have timed them
 
 
 @compiled()
@@ -94,8 +95,8 @@ def prepare(
     # A trace that `proceed` reuses.
     step, (_, counts) = jax.make_jaxpr(_transition, return_shape=True)(job.model, kernel, noise, some)
     chains = Chains(state, jax.tree.map(jnp.zeros_like, counts), Monitor.empty(block, *calibration))
-    notes = Notes(Census.of(step.jaxpr).operations < np.inf)
-    return *shard_chains((chains, empty_store(job, room)), job.plan.mesh), notes
+    operations = Census.of(step.jaxpr).operations + (job.record.program.census.operations if job.record else 0)
+    return *shard_chains((chains, empty_store(job, room)), job.plan.mesh), Notes(operations < np.inf)
 
 
 @compiled(donate=(2, 3))

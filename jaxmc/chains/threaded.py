@@ -73,11 +73,13 @@ class Threaded(Chunked):
         return self._blocks.size
 
     def _chunk(self, stage: str, kernel: Kernel, chains: Chains, store: Any, clock: Clock, shelf: Shelf | None) -> Any:
-        """Where every block costs the same, one can find the pace, for less than a short chunk of them all."""
-        steps = self.pacer.budget
-        if not self.pacer.timed and clock.length - clock.step > 8 * steps and self._notes.steady:
-            self.pacer.fit(steps, self._crew.rehearse(chains, store, clock, int(clock.step) + steps))
-        return super()._chunk(stage, kernel, chains, store, clock, shelf)
+        """Where a step always costs the same, a repeated call needs no short chunk to find its pace."""
+        paces, kind = self._notes.paces if self._notes.steady else {}, (self._blocks, int(clock.thin))
+        if kind in paces:
+            self.pacer.fit(paces[kind])
+        result = super()._chunk(stage, kernel, chains, store, clock, shelf)
+        paces[kind] = self.pacer.pace
+        return result
 
     def _advance(
         self, kernel: Kernel, chains: Chains, store: Any, clock: Clock, until: int, shelf: Shelf | None

@@ -9,7 +9,7 @@ from jax.extend import core
 @dataclasses.dataclass(frozen=True)
 class Census:
     width: int = 1  # elements in the largest array
-    operations: float = 0  # elements in all arrays, once for each turn of a loop: infinite if that is not known
+    operations: float = 0  # elements in all arrays, once for each turn of a loop: infinite if values decide that
     calls_out: bool = False  # to Python or foreign code, which may not bear being run by two threads at once
 
     @staticmethod
@@ -29,7 +29,8 @@ class Census:
 def _of_equation(eqn: core.JaxprEqn) -> Census:
     name, sizes = eqn.primitive.name, [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
     inner = _total([_of_equation(other) for jaxpr in core.jaxprs_in_params(eqn.params) for other in jaxpr.eqns])
-    turns = math.inf if name == "while" else eqn.params["length"] if name == "scan" else 1
+    unknown = name == "while" or (name == "cond" and not eqn.params.get("branches_platforms"))
+    turns = math.inf if unknown else eqn.params["length"] if name == "scan" else 1
     operations = turns * inner.operations if inner.operations else sum(sizes)
     return Census(max([inner.width, *sizes]), operations, inner.calls_out or name.endswith(("callback", "ffi_call")))
 

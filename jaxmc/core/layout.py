@@ -61,7 +61,7 @@ class Layout:
         leaves = {}
         for pack, members in zip(packed, self.packs.values(), strict=True):
             for i, part in zip(members, spans(self.shapes[i] for i in members), strict=True):
-                leaves[i] = pack[..., part].reshape(*pack.shape[:-1], *self.shapes[i])
+                leaves[i] = (pack[..., part] if len(members) > 1 else pack).reshape(*pack.shape[:-1], *self.shapes[i])
         return self.structure.unflatten(leaves[i] for i in range(len(leaves)))
 
     def labels(self) -> list[str]:

@@ -10,7 +10,7 @@ import pytest
 
 import jaxmc
 from examples import pump_failures
-from jaxmc.chains import blocks, crew, shelf
+from jaxmc.chains import blocks, crew, pacing, shelf
 from jaxmc.core.compiled import Compiled
 from jaxmc.core.traced import trace
 from jaxmc.extend import Info, Kernel, pytree
@@ -44,20 +44,29 @@ def test_blocks_give_what_one_loop_over_all_chains_gives(name, monkeypatch):
         assert np.isclose(a, b, 1e-3, 1e-3).mean() > 0.97  # rounding may turn a decision
 
 
-@pytest.mark.parametrize("chains", [8, 128])
-def test_finding_the_pace_moves_no_chain_and_trusts_no_loop_of_varying_length(chains, monkeypatch):
-    rehearsed, rehearse = [], crew.Crew.rehearse
-    monkeypatch.setattr(crew.Crew, "rehearse", lambda *args: rehearsed.append(True) or rehearse(*args))
+def looping(x, far):
+    return jax.lax.while_loop(lambda y: y == far, jnp.negative, normal(x))
 
-    def looping(x):
-        return jax.lax.while_loop(lambda y: y == jnp.inf, jnp.negative, normal(x))
 
-    starts, runs = jaxmc.per_chain(STARTS[:chains]), []
-    for target in (normal, looping):
-        options = {"num_warmup": 0, "record": jaxmc.moments() if chains == 8 else None}
-        runs.append(quietly(jaxmc.sample, key(), target, starts, jaxmc.random_walk(), **options))
-        assert len(rehearsed) == 1
-    assert np.isclose(runs[0].last_position, runs[1].last_position, 1e-4, 1e-4).mean() > 0.97
+def branching(x, far):
+    return jax.lax.cond(far > 0, normal, jnp.sum, x)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("target", [lambda x, far: normal(x / far), looping, branching])
+def test_a_call_starts_at_the_last_ones_pace_only_if_no_value_can_change_the_cost(target, monkeypatch):
+    ends, advance = [], crew.Crew.advance
+    monkeypatch.setattr(crew.Crew, "advance", lambda *args: ends.append(args[4]) or advance(*args))
+    monkeypatch.setattr(pacing, "_CHUNK", 1e6)
+
+    def first_chunk(thin):
+        ends.clear()
+        run = short(key(), target, 0.0, jaxmc.random_walk(), args=(1.0,), num_chains=128, num_draws=50, thin=thin)
+        return ends[0], run.draws
+
+    (first, draws), (second, again) = first_chunk(1), first_chunk(1)
+    assert (first, second, first_chunk(2)[0]) == (8, 8 if target in (looping, branching) else 50, 8)
+    np.testing.assert_array_equal(draws, again)
 
 
 @pytree
