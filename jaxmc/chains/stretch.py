@@ -90,7 +90,7 @@ def prepare(
     target, lanes = job.model.target(), job.plan.lanes
     if refresh:
         state = kernel.restart(target, kernel.read(target, state), state)
-    noise = Noise.of(jnp.zeros(2, jnp.uint32), block, np.int32(0)).at(0)
+    noise = Noise.of(jnp.zeros(2, jnp.uint32), block, np.int32(0), target.tiling.shards).at(0)
     some = state if block == lanes else take_chains(state, slice(block))
     # A trace that `proceed` reuses.
     step, (_, counts) = jax.make_jaxpr(_transition, return_shape=True)(job.model, kernel, noise, some)
@@ -112,7 +112,7 @@ def proceed(
 ) -> tuple[Chains, Any]:
     """The steps of the stretch from `clock.step` to `until`, for all chains or a block that begins at `first`."""
     target, mesh, count = job.model.target(), job.plan.mesh, count_chains(chains.counts)
-    noise = Noise.of(words, count, first).at(clock.stream)
+    noise = Noise.of(words, count, first, target.tiling.shards).at(clock.stream)
 
     def reset(chains: Chains) -> Chains:
         monitor = Monitor.empty(count, chains.monitor.centre, chains.monitor.scale)

@@ -5,8 +5,9 @@ of a Threefry-4x32 counter. Otherwise a chain has a Threefry-2x32 counter of its
 not change: a checkpoint is recognised by its starts.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax import lax
 
 from jaxmc.core.fusion import VECTOR, WORTH_A_LOOP, apart
 from jaxmc.core.threefry import threefry
+from jaxmc.core.tree import pytree, static
 
 QUARTET = 4  # chains to a counter
 _MANY = 512  # chains, from which rows stay apart, so that they can be sharded
@@ -23,10 +25,12 @@ Transform = Callable[[jax.Array], jax.Array]
 Share = Callable[[list[jax.Array], jax.Array], jax.Array]  # from a quartet's words and a chain's seat in it
 
 
-class Source(NamedTuple):
+@pytree
+class Source:
     k0: jax.Array
     k1: jax.Array
     first: Any  # in a main loop, the number of the first chain
+    shards: int = static(default=1)  # over which the chains are spread
 
 
 def grain(chains: float) -> int:
@@ -35,8 +39,8 @@ def grain(chains: float) -> int:
 
 
 def two_words_each(source: Source, rows: int, chains: int) -> list[jax.Array]:
-    (k0, k1, first), (element, chain) = source, _counters(rows, chains)
-    return threefry((k0, k1), (element, chain if first is None else chain + first.astype(jnp.uint32)))
+    first, (element, chain) = source.first, _counters(rows, chains)
+    return threefry((source.k0, source.k1), (element, chain if first is None else chain + first.astype(jnp.uint32)))
 
 
 def one_word_each(source: Source, rows: int, chains: int, transform: Transform) -> jax.Array:
@@ -51,7 +55,18 @@ def one_word_each(source: Source, rows: int, chains: int, transform: Transform) 
 
 def by_quartets(source: Source, rows: int, chains: int, share: Share) -> jax.Array:
     """Each chain's `share` of its quartet's words."""
-    return apart(_from_quartets, (rows, chains, share), source)
+    if source.shards == 1 or chains % source.shards:
+        return apart(_from_quartets, (rows, chains, share), source)
+    # Each shard makes all the quartets that it touches, or one that straddled two would pass between devices.
+    local = chains // source.shards
+    spare = QUARTET - math.gcd(local, QUARTET)
+
+    def shard(first: jax.Array) -> jax.Array:
+        values = by_quartets(Source(source.k0, source.k1, first), rows, local + spare, share)
+        return lax.select_n(lax.rem(first, np.int32(QUARTET)), *(values[:, i : i + local] for i in range(spare + 1)))
+
+    firsts = source.first + local * jnp.arange(source.shards, dtype=jnp.int32)
+    return jax.vmap(shard, out_axes=1)(firsts).reshape(rows, chains)
 
 
 def _own_word(words: list[jax.Array], seat: jax.Array) -> jax.Array:
@@ -71,9 +86,9 @@ def _in_quartets(rows: int, count: int, share: Share, source: Source) -> jax.Arr
         element, quartet, seat = _end_to_end(rows, count, QUARTET)
     else:
         element, quartet, seat = _counters(rows, count, QUARTET)
-    zero, (k0, k1, first) = jnp.zeros_like(seat), source
-    counter = zero, zero, element, quartet + (first.astype(jnp.uint32) >> 2)
-    return share(threefry((k0, k1, np.uint32(0), np.uint32(0)), counter), seat)
+    zero = jnp.zeros_like(seat)
+    counter = zero, zero, element, quartet + (source.first.astype(jnp.uint32) >> 2)
+    return share(threefry((source.k0, source.k1, np.uint32(0), np.uint32(0)), counter), seat)
 
 
 def _in_grid(rows: int, chains: int, source: Source) -> jax.Array:
@@ -81,7 +96,7 @@ def _in_grid(rows: int, chains: int, source: Source) -> jax.Array:
 
 
 def _in_one_row(rows: int, chains: int, transform: Transform, source: Source) -> jax.Array:
-    return transform(threefry(source[:2], _end_to_end(rows, chains))[0])
+    return transform(threefry((source.k0, source.k1), _end_to_end(rows, chains))[0])
 
 
 def _end_to_end(rows: int, columns: int, *rest: int) -> list[jax.Array]:

@@ -58,10 +58,11 @@ class Noise:
     num_chains: int = static()
     role: int = static(default=0)
     first: Any = None  # in a run's main loop, the number of the first of these chains, a multiple of four
+    shards: int = static(default=1)  # the devices that hold them there, which changes no value
 
     @staticmethod
-    def of(words: jax.Array, num_chains: int, first: Any = None) -> "Noise":
-        return Noise(words[0], words[1], num_chains, 0, first)
+    def of(words: jax.Array, num_chains: int, first: Any = None, shards: int = 1) -> "Noise":
+        return Noise(words[0], words[1], num_chains, 0, first, shards)
 
     def __getitem__(self, role: str | int) -> "Noise":
         return dataclasses.replace(self, role=zlib.crc32(f"{role}/".encode(), self.role))
@@ -72,7 +73,7 @@ class Noise:
         The two Feistel rounds only have to give distinct keys: Threefry makes distinct keys independent.
         """
         k0 = self.k0 ^ _mix(self.k1 + np.uint32(self.role) + _mix(jnp.asarray(index).astype(jnp.uint32) + np.uint32(1)))
-        return Noise(k0, self.k1 ^ _mix(k0 + np.uint32(self.role)), self.num_chains, 0, self.first)
+        return Noise(k0, self.k1 ^ _mix(k0 + np.uint32(self.role)), self.num_chains, 0, self.first, self.shards)
 
     def resized(self, num_chains: int) -> "Noise":
         """That many streams that belong to no chain, and so are the same in every block of chains."""
@@ -117,7 +118,7 @@ class Noise:
 
     @property
     def _source(self) -> bits.Source:
-        return bits.Source(self.k0, self.k1 ^ np.uint32(self.role), self.first)
+        return bits.Source(self.k0, self.k1 ^ np.uint32(self.role), self.first, self.shards)
 
     def _draw(self, shape: Shape, transform: Callable[[jax.Array], jax.Array]) -> jax.Array:
         return bits.one_word_each(self._source, math.prod(shape), self.num_chains, transform).reshape(

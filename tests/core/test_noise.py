@@ -90,6 +90,17 @@ def test_a_block_of_chains_has_the_noise_that_it_has_in_the_whole_run(first, cou
     np.testing.assert_allclose(block[1], normals[..., first : first + count], 0, 2e-6)  # rounding may differ
 
 
+@pytest.mark.parametrize(("count", "shards"), [(4, 4), (12, 2), (21, 3), (32, 2), (7, 2)])
+def test_shards_change_no_noise(count, shards):
+    def draws(shards):
+        noise = Noise.of(seed(key()), count, np.int32(8), shards).at(3)["role"]
+        return noise.uniform((3,)), noise.normal()
+
+    (uniform, normal), whole = jax.jit(draws, static_argnums=0)(shards), draws(1)
+    np.testing.assert_array_equal(uniform, whole[0])
+    np.testing.assert_allclose(normal, whole[1], 0, 2e-6)
+
+
 @pytest.mark.parametrize(("law", "cdf"), [("uniform", stats.uniform.cdf), ("normal", stats.norm.cdf)])
 def test_four_chains_that_share_a_counter_are_independent(law, cdf):
     u = cdf(getattr(Noise.of(seed(key()), 400_000, np.int32(0)), law)((2,)))
