@@ -50,10 +50,11 @@ def test_every_order_of_transformations_agrees(name, unoptimised):
 
     slopes = (
         jax.grad(value)(1.0),
+        jax.jvp(value, (1.0,), (1.0,))[1],
         jax.grad(jax.jit(value))(1.0),
         jax.jit(jax.vmap(jax.grad(value)))(jnp.array([1.0, 0.0])),
     )
-    np.testing.assert_allclose(np.hstack(slopes), [6, 6, 6, 3], atol=0.35)
+    np.testing.assert_allclose(np.hstack(slopes), [6, 6, 6, 6, 3], atol=0.35)
 
 
 @pytest.mark.parametrize("name", ["mcmc", "rejection", "importance"])

@@ -64,7 +64,7 @@ def _alarm_rule(fn: Probe, primals: Any, tangents: Any) -> Any:
         raise ValueError(KINK if isinstance(fn, _Slope) else JUMP)
     # One derivative further, it is the slope that must not jump.
     factor = jnp.where(found, jnp.nan, 0) * (1 + influence(traced)) + _alarm(_Slope(fn, tuple(moving)), *primals)
-    return _alarm(fn, *primals), (factor * sum(t.sum() for t in moving.values())).astype(jnp.float32)
+    return _alarm(fn, *primals), (factor * sum(map(jnp.sum, moving.values()))).astype(jnp.float32)
 
 
 _alarm.defjvp(_alarm_rule, symbolic_zeros=True)
