@@ -38,15 +38,15 @@ class Crew:
         self._stage.ahead(pool, *self._example(kernel, chains, store))
 
     def enlist(self, kernel: Kernel, chains: Chains, store: Any, notes: Notes) -> tuple[Chains, Any]:
-        """What `prepare` made, as NumPy arrays for all the chains. Its ring becomes the crew's own."""
+        """What `prepare` made, as NumPy arrays for all the chains. Each thread gets a ring like its own."""
         (whole, ring), fixed = self._part(chains, store), jax.tree.leaves((self._job, kernel, self._words))
-        place = self._blocks, *(x.sharding for x in fixed if getattr(x, "committed", False))
-        if place not in notes.programs:
-            notes.programs[place] = self._stage.pinned(*self._example(kernel, chains, store)), has_chain_axis(whole)
-        program, marks = notes.programs[place]
+        kept = _kept(notes, self._blocks, *(x.sharding for x in fixed if getattr(x, "committed", False)))
+        if not kept:
+            kept.append((self._stage.pinned(*self._example(kernel, chains, store)), has_chain_axis(whole)))
+        program, marks = kept[0]
         self._visit, self._own = functools.partial(program, fixed), jax.tree.leaves(marks)
         for _ in range(self._blocks.threads):
-            self._spare_rings.put(to_host(ring))  # of which a thread's first visit makes its own copy
+            self._spare_rings.put(to_host(ring))  # JAX copies a NumPy array that is donated to it
 
         def widen(x: jax.Array, own: bool) -> np.ndarray:
             wide = host_array((*x.shape[:-1], self._job.plan.lanes) if own else x.shape, x.dtype)
@@ -99,6 +99,12 @@ class Crew:
         fixed, of_fixed = jax.tree.flatten((self._job, kernel, self._words))
         block, of_block = jax.tree.flatten(jax.tree.map(narrow, whole, has_chain_axis(whole)))
         return (of_fixed, of_block), fixed, block, jax.tree.map(lambda x: narrow(x, False), ring), np.zeros(8, np.int32)
+
+
+@functools.lru_cache(maxsize=32)
+def _kept(notes: Notes, blocks: Blocks, *devices: Any) -> list[Any]:
+    """A place for a program, so that a repeated call need not trace to find it. Each holds many memory maps."""
+    return []
 
 
 @compiled(static=(0,), donate=(2, 3))

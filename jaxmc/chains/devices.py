@@ -49,7 +49,7 @@ def spans_processes(mesh: Mesh | None) -> bool:
 
 
 def to_host(tree: T) -> T:
-    """NumPy copies. Where an array spans processes, every one of them must make this call."""
+    """As NumPy arrays. Where an array spans processes, every one of them must make this call."""
 
     def leaf(x: Any) -> Any:
         if isinstance(x, jax.Array) and not is_traced(x) and not (x.is_fully_addressable or x.is_fully_replicated):

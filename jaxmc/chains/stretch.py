@@ -66,11 +66,13 @@ class Chains:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Notes:
-    """On one trace of `prepare`, which returns this very object until a shape or one of JAX's settings changes."""
+    """On one trace of `prepare`, which returns this very object until a shape or one of JAX's settings changes.
+
+    JAX's own caches keep thousands of these alive, so nothing large may be put in one.
+    """
 
     steady: bool  # whether a step costs the same whatever the chains and the data are
-    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)  # for the steps, as drivers have compiled them
-    paces: dict[Any, float] = dataclasses.field(default_factory=dict)  # and as they have timed them
+    paces: dict[Any, float] = dataclasses.field(default_factory=dict)  # of the steps, as drivers have timed them
 
 
 @compiled()
@@ -95,8 +97,9 @@ def prepare(
     # A trace that `proceed` reuses.
     step, (_, counts) = jax.make_jaxpr(_transition, return_shape=True)(job.model, kernel, noise, some)
     chains = Chains(state, jax.tree.map(jnp.zeros_like, counts), Monitor.empty(block, *calibration))
-    operations = Census.of(step.jaxpr).operations + (job.record.program.census.operations if job.record else 0)
-    return *shard_chains((chains, empty_store(job, room)), job.plan.mesh), Notes(operations < np.inf)
+    watched = (fn.program.census for fn in (job.model.density, job.record) if fn is not None)
+    steady = all(census.operations < np.inf for census in (Census.of(step.jaxpr), *watched))
+    return *shard_chains((chains, empty_store(job, room)), job.plan.mesh), Notes(steady)
 
 
 @compiled(donate=(2, 3))
@@ -141,7 +144,8 @@ def proceed(
 
         def observe(monitor: Monitor) -> Monitor:
             rows = job.watch.rows(job.output(kernel.read(target, state)), kernel.height(target, state))
-            return monitor.observe(rows, due > (jax.lax.div(clock.draws, clock.stride) + 1 >> 1) * period)
+            observations = jax.lax.div(clock.draws, clock.stride)
+            return monitor.observe(rows, due > jax.lax.div(observations + 1, np.int32(2)) * period)
 
         monitor = jax.lax.cond(end == due, observe, lambda same: same, chains.monitor)
         return end, shard_chains(Chains(state, counts, monitor), mesh), store

@@ -50,8 +50,9 @@ def platform(tree: Any = None) -> str:
 def compilers() -> Iterator[concurrent.futures.Executor]:
     """A pool for `Compiled.ahead`. Meanwhile no garbage is collected: tracing makes many objects, but few cycles."""
     collecting = gc.isenabled()
-    gc.disable()
     try:
+        if collecting:
+            gc.disable()
         with concurrent.futures.ThreadPoolExecutor() as pool:
             yield pool
     finally:

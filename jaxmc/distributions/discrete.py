@@ -16,14 +16,15 @@ from jaxmc.distributions.special import log_poisson
 
 
 class ByLogits(Distribution):
-    """Other libraries read a bare argument as probabilities, so here it must be named."""
+    """Some libraries read a bare argument as probabilities, so here it must be named."""
 
     discrete = True
     from_p = "jnp.log(p)"
 
     def __new__(cls, *args: Any, **named: Any) -> Self:
         if args or {"p", "probs"} & named.keys():
-            raise TypeError(f"{cls.__name__} takes logits, by name: write {cls.__name__}(logits={cls.from_p}).")
+            name = cls.__name__
+            raise TypeError(f"Write {name}(logits=...), or for a probability p, {name}(logits={cls.from_p}).")
         return super().__new__(cls)
 
 

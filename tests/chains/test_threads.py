@@ -11,7 +11,7 @@ import pytest
 import jaxmc
 from examples import pump_failures
 from jaxmc.chains import blocks, crew, pacing, shelf
-from jaxmc.core.compiled import Compiled
+from jaxmc.core.compiled import Compiled, _jitted, compilers
 from jaxmc.core.traced import trace
 from jaxmc.extend import Info, Kernel, pytree
 from tests.helpers import key, normal, quietly, short
@@ -55,13 +55,15 @@ def branching(x, far):
 @pytest.mark.core
 @pytest.mark.parametrize("target", [lambda x, far: normal(x / far), looping, branching])
 def test_a_call_starts_at_the_last_ones_pace_only_if_no_value_can_change_the_cost(target, monkeypatch):
+    exact = jaxmc.conditional(lambda x, far: jaxmc.distributions.Normal(0.0, 1.0))  # only the checks meet the loop
+    kernel = exact if target is looping else jaxmc.random_walk()
     ends, advance = [], crew.Crew.advance
     monkeypatch.setattr(crew.Crew, "advance", lambda *args: ends.append(args[4]) or advance(*args))
     monkeypatch.setattr(pacing, "_CHUNK", 1e6)
 
     def first_chunk(thin):
         ends.clear()
-        run = short(key(), target, 0.0, jaxmc.random_walk(), args=(1.0,), num_chains=128, num_draws=50, thin=thin)
+        run = short(key(), target, 0.0, kernel, args=(1.0,), num_chains=128, num_draws=50, thin=thin)
         return ends[0], run.draws
 
     (first, draws), (second, again) = first_chunk(1), first_chunk(1)
@@ -156,8 +158,23 @@ def test_the_blocks_program_is_kept_until_jaxs_settings_change(compilations, mon
         assert sample()[0] == 2
 
 
+@pytest.mark.core
+def test_only_bounded_caches_keep_a_targets_programs():
+    def left_after(centre):
+        short(key(), lambda x: normal(x - centre), 0.0, jaxmc.random_walk(), num_chains=128)
+        for cache in (_jitted, crew._kept):
+            assert cache.cache_info().maxsize
+            cache.cache_clear()
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    assert left_after(0.41) >= left_after(0.42)
+
+
 @pytest.mark.parametrize("collecting", [True, False])
-def test_compiling_ahead_leaves_garbage_collection_as_it_was(collecting):
+def test_compiling_ahead_pauses_garbage_collection_and_leaves_it_as_it_was(collecting):
+    with compilers():
+        assert not gc.isenabled()
     (gc.enable if collecting else gc.disable)()
     try:
         with pytest.raises(TypeError, match="needs a gradient"):

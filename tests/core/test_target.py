@@ -43,7 +43,9 @@ def test_what_speeds_up_a_cpus_large_loops_changes_no_value_and_reaches_no_gpu()
 
     ours = with_slopes(trace(f, x[:, 0]).over_chains)
     jax.tree.map(np.testing.assert_array_equal, ours(x), with_slopes(f)(x))
-    assert "optimization_barrier" not in jax.export.export(ours, platforms=["cuda"])(x).mlir_module()
+    for platform in ("cpu", "cuda"):
+        present = "optimization_barrier" in jax.export.export(ours, platforms=[platform])(x).mlir_module()
+        assert present == (platform == "cpu" and jax.__version_info__ < (0, 11))
 
 
 @pytest.mark.parametrize(("chains", "size", "shards"), [(10, 4, 1), (16, 4, 1), (22, 4, 2)])
