@@ -147,7 +147,7 @@ def test_the_trace_of_a_sweep_does_not_grow_with_its_length():
             jax.make_jaxpr(lambda x: kernel.step(key(), normal, kernel.init(key(), normal, x)))(jnp.zeros(n))
         ).count(" = ")
 
-    assert size(5000) <= size(500) + 5
+    assert size(50_000) <= size(5000) + 5  # both over WORTH_A_LOOP, which adds a few fixed operations
 
 
 @pytest.mark.parametrize(
