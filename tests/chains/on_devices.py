@@ -25,7 +25,8 @@ def one_process():
 
     np.testing.assert_allclose(fixed(devices=mesh, num_chains=1001).draws, fixed(num_chains=1001).draws, atol=1e-3)
     # With 125 on each device, some chains that share a counter of the generator are on different ones.
-    text = jax.jit(lambda: fixed(devices=mesh, num_chains=500).draws).lower().compile().as_text()
+    runs = (jax.jit(lambda n=n: fixed(devices=mesh, num_chains=n).draws) for n in (500, 1024))
+    text = "\n".join(run.lower().compile().as_text() for run in runs)
     moved = [line for line in text.splitlines() if re.search(r" (all-gather|all-to-all|collective-permute)\S*\(", line)]
     assert not [line for line in moved if "proceed" in line], moved
 

@@ -140,14 +140,16 @@ def test_color_graph_parts_every_pair_of_neighbours(edges):
     assert jaxmc.color_graph([(a, b) for a, b in edges if (a + b) % 2], 12).max() <= 1
 
 
-def test_the_trace_of_a_sweep_does_not_grow_with_its_length():
+def test_the_trace_of_a_sweep_does_not_grow_with_its_length(monkeypatch):
     def size(n):
         kernel = jaxmc.coordinatewise(jaxmc.random_walk())
         return str(
             jax.make_jaxpr(lambda x: kernel.step(key(), normal, kernel.init(key(), normal, x)))(jnp.zeros(n))
         ).count(" = ")
 
-    assert size(50_000) <= size(5000) + 5  # both over WORTH_A_LOOP, which adds a few fixed operations
+    assert size(50_000) <= size(5000) + 5
+    monkeypatch.setattr("jaxmc.core.fusion.WORTH_A_LOOP", 0)  # or only the larger gets the fixed cost of `untiled`
+    assert size(5000) <= size(500) + 5
 
 
 @pytest.mark.parametrize(
