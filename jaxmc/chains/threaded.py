@@ -16,6 +16,7 @@ from jaxmc.chains.starts import Starts
 from jaxmc.chains.stretch import Chains, Clock, prepare
 from jaxmc.chains.verdict import examine
 from jaxmc.core.compiled import compilers, platform
+from jaxmc.core.primitives import THREAD_SAFE
 from jaxmc.core.traced import is_function
 from jaxmc.kernels.base import Kernel
 
@@ -31,7 +32,7 @@ class Threaded(Chunked):
 
     @staticmethod
     def suits(job: Job, kernel: Kernel, inputs: Any) -> bool:
-        """Not on any mesh, whose collectives two threads could enter in different orders, nor for foreign code."""
+        """Not on any mesh, whose collectives two threads could enter in different orders, nor for unknown operations."""
         leaves = jax.tree.leaves((job, kernel, inputs), is_leaf=is_function)
         arrays = [x for x in jax.tree.leaves(leaves) if isinstance(x, jax.Array)]
         return (
@@ -40,7 +41,7 @@ class Threaded(Chunked):
             and job.plan.mesh is None
             and jax.sharding.get_abstract_mesh().empty
             and all(x.sharding.num_devices == 1 and not isinstance(x.sharding, jax.NamedSharding) for x in arrays)
-            and not any(x.program.census.calls_out for x in leaves if is_function(x))
+            and all(x.program.census.primitives <= THREAD_SAFE for x in leaves if is_function(x))
             and not jax.config.jax_disable_jit
         )
 

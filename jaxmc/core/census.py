@@ -10,12 +10,12 @@ from jax.extend import core
 class Census:
     width: int = 1  # elements in the largest array
     operations: float = 0  # elements in all arrays, once for each turn of a loop: infinite if values decide that
-    calls_out: bool = False  # to Python or foreign code, which may not bear being run by two threads at once
+    primitives: frozenset[str] = frozenset()
 
     @staticmethod
     def of(jaxpr: core.Jaxpr, fixed: int = 0) -> "Census":
         """Only what depends on the inputs after the first `fixed` has a width."""
-        varying, parts = set(jaxpr.invars[fixed:]), [Census(calls_out=bool(jaxpr.effects))]
+        varying, parts = set(jaxpr.invars[fixed:]), []
         for eqn in jaxpr.eqns:
             part = _of_equation(eqn)
             if any(not isinstance(var, core.Literal) and var in varying for var in eqn.invars):
@@ -32,9 +32,9 @@ def _of_equation(eqn: core.JaxprEqn) -> Census:
     unknown = name == "while" or (name == "cond" and not eqn.params.get("branches_platforms"))
     turns = math.inf if unknown else eqn.params["length"] if name == "scan" else 1
     operations = turns * inner.operations if inner.operations else sum(sizes)
-    return Census(max([inner.width, *sizes]), operations, inner.calls_out or name.endswith(("callback", "ffi_call")))
+    return Census(max([inner.width, *sizes]), operations, inner.primitives | {name})
 
 
 def _total(parts: list[Census]) -> Census:
     width, operations = max((part.width for part in parts), default=1), sum(part.operations for part in parts)
-    return Census(width, operations, any(part.calls_out for part in parts))
+    return Census(width, operations, frozenset().union(*(part.primitives for part in parts)))

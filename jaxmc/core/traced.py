@@ -96,9 +96,9 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
             if constants
             else closed
         )
-        rules, rules_call_out = _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else (None, False)
+        rules, in_rules = _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else (None, frozenset())
     code, census = (fingerprint(jaxpr.jaxpr), rules), Census.of(jaxpr.jaxpr, len(constants) + len(arrays))
-    census = dataclasses.replace(census, calls_out=census.calls_out or rules_call_out)
+    census = dataclasses.replace(census, primitives=census.primitives | in_rules)
     structures = jax.tree.structure(inputs), jax.tree.structure(output)
     program = Program(jaxpr, code, hash(code), None if args is None else structure, output, structures, census)
     return Traced(constants, arrays, program)
@@ -156,8 +156,8 @@ def _own(value: Any) -> jax.Array:
     return owned
 
 
-def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, bool]:
-    """The fingerprint of the jaxpr's derivative, which shows what its custom rules do, and whether they call out."""
+def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, frozenset[str]]:
+    """The fingerprint of the jaxpr's derivative, which shows what its custom rules do, and its primitives."""
 
     def pulled_back(*inputs: jax.Array) -> Any:
         outputs, pull = jax.vjp(lambda *x: [y for y in core.jaxpr_as_fun(jaxpr)(*x) if is_float(y)], *inputs)
@@ -166,5 +166,5 @@ def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, bool]:
     try:
         derivative = jax.make_jaxpr(pulled_back)(*jaxpr.in_avals)
     except (ValueError, TypeError, NotImplementedError):
-        return object(), True
-    return describe(derivative), Census.of(derivative.jaxpr).calls_out
+        return object(), frozenset({"unknown"})
+    return describe(derivative), Census.of(derivative.jaxpr).primitives

@@ -195,5 +195,5 @@ def test_the_census_sees_through_loops():
         return trace(fn, np.zeros(5, np.float32)).program.census
 
     unrolled = census(lambda x: jax.lax.fori_loop(0, 100, lambda _, x: jnp.outer(x, x).sum(0), x))
-    assert unrolled.width == 25 and 3000 <= unrolled.operations < 6000 and not unrolled.calls_out
+    assert unrolled.width == 25 and 3000 <= unrolled.operations < 6000
     assert census(lambda x: jax.lax.while_loop(lambda x: x[0] < 1, jnp.exp, x)).operations == np.inf
