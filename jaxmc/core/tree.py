@@ -35,7 +35,25 @@ def pytree(cls: type[T]) -> type[T]:
     >>> jax.tree.leaves(Jump(2.0))
     [2.0]
     """
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    made: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    fields = [field for field in dataclasses.fields(made) if field.init]
+    dynamic, fixed = ([f.name for f in fields if f.metadata.get("static", False) is kind] for kind in (False, True))
+    keys, names = list(map(jax.tree_util.GetAttrKey, dynamic)), dynamic + fixed
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, name) for name in dynamic], tuple([getattr(node, name) for name in fixed])
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, settings = flatten(node)
+        return list(zip(keys, children, strict=True)), settings
+
+    def unflatten(settings: tuple[Any, ...], children: Any) -> Any:
+        return made(**dict(zip(names, (*children, *settings), strict=True)))
+
+    # Not `register_dataclass`: under it, two classes with like fields have equal tree definitions, so `jit` can run
+    # one's program for the other.
+    jax.tree_util.register_pytree_with_keys(made, flatten_with_keys, unflatten, flatten)
+    return made
 
 
 def where(condition: jax.Array, chosen: T, otherwise: T) -> T:
