@@ -32,7 +32,7 @@ class Threaded(Chunked):
 
     @staticmethod
     def suits(job: Job, kernel: Kernel, inputs: Any) -> bool:
-        """Not on any mesh, whose collectives two threads could enter in different orders, nor for unknown operations."""
+        """Not on a mesh, whose collectives two threads could enter in different orders, nor for unknown operations."""
         leaves = jax.tree.leaves((job, kernel, inputs), is_leaf=is_function)
         arrays = [x for x in jax.tree.leaves(leaves) if isinstance(x, jax.Array)]
         return (

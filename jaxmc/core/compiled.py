@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.core.errors import is_traced
+from jaxmc.core.lapack import without_blocking
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -120,5 +121,12 @@ def _jitted(fn: Any, structure: Any, options: Any, static: tuple[int, ...], dona
 
     A loop over targets that differ in a Python number would otherwise exhaust the process's memory maps.
     """
-    fresh = functools.wraps(fn)(lambda *args: fn(*args))
+
+    @functools.wraps(fn)
+    def fresh(*args: Any) -> Any:
+        def with_static(*traced: Any) -> Any:
+            return fn(*(args[i] if i in static else x for i, x in enumerate(traced)))
+
+        return without_blocking(with_static, *(None if i in static else x for i, x in enumerate(args)))
+
     return jax.jit(fresh, static_argnums=static, donate_argnums=donate, compiler_options=dict(options) or None)

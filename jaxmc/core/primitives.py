@@ -1,5 +1,7 @@
 """The operations that jaxmc's speed-ups are known to be safe for. Any other is left to plain `vmap` and `jit`."""
 
+from jaxmc.core.lapack import LAPACK
+
 _ARITHMETIC = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
     ceil clamp clz complex conj cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma
@@ -26,13 +28,12 @@ _CONTROL = """
     call call_hi_primitive closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call eval_jaxpr jit name
     optimization_barrier platform_index remat2 scan stop_gradient while xla_metadata_value
 """
-_LIBRARY_CALLS = """
-    cholesky eig eigh fft householder_product lu lu_pivots_to_permutation qr svd triangular_solve tridiagonal_solve
-"""
 
-# Several threads may run these at once. A library call is not among them: it queues its batch on XLA's thread pool and
-# waits there, so as many calls as the pool has threads wait for each other for ever.
-THREAD_SAFE = frozenset(f"{_ARITHMETIC} {_ARRAYS} {_REDUCTIONS} {_RANDOM} {_CONTROL}".split())
+# Several threads may run these at once. LAPACK's are safe only because `without_blocking` cuts them up.
+THREAD_SAFE = LAPACK | {
+    "lu_pivots_to_permutation",
+    *f"{_ARITHMETIC} {_ARRAYS} {_REDUCTIONS} {_RANDOM} {_CONTROL}".split(),
+}
 
 # These are pure, and give the same values whichever of their operands have a chain axis.
-INTERPRETABLE = THREAD_SAFE | frozenset(_LIBRARY_CALLS.split())
+INTERPRETABLE = THREAD_SAFE | {"fft", "tridiagonal_solve"}

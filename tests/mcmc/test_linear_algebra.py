@@ -1,4 +1,4 @@
-"""Models whose every evaluation calls LAPACK, which two threads must not do at once."""
+"""Models whose every evaluation calls LAPACK, two batches of which can wait for each other for ever."""
 
 import jax
 import jax.numpy as jnp
@@ -42,3 +42,14 @@ def test_a_multivariate_normal_with_an_lkj_prior():
 
     run = jaxmc.sample(key(), target, jnp.eye(5), constraints=constraints.corr_cholesky, num_chains=256, num_draws=20)
     np.testing.assert_allclose(run.expectation(lambda factor: factor @ factor.T).value, np.corrcoef(y.T), atol=0.08)
+
+
+def test_independent_factorisations_in_one_program_under_jit():
+    def target(x):
+        matrices = (jnp.eye(30) * (1 + y**2) + 0.1 for y in x)
+        return normal(x) + sum(1e-4 * jnp.linalg.cholesky(matrix)[-1, -1] for matrix in matrices)
+
+    def spread(key):
+        return jaxmc.sample(key, target, jnp.zeros(4), num_chains=256, num_draws=20).draws.std()
+
+    assert abs(jax.jit(spread)(key()) - 1) < 0.05
