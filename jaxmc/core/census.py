@@ -5,6 +5,8 @@ import math
 
 from jax.extend import core
 
+from jaxmc.core.jaxprs import inner_jaxprs
+
 
 @dataclasses.dataclass(frozen=True)
 class Census:
@@ -28,7 +30,7 @@ class Census:
 
 def _of_equation(eqn: core.JaxprEqn) -> Census:
     name, sizes = eqn.primitive.name, [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
-    inner = _total([_of_equation(other) for jaxpr in core.jaxprs_in_params(eqn.params) for other in jaxpr.eqns])
+    inner = _total([_of_equation(other) for jaxpr in inner_jaxprs(eqn) for other in jaxpr.eqns])
     unknown = name == "while" or (name == "cond" and not eqn.params.get("branches_platforms"))
     turns = math.inf if unknown else eqn.params["length"] if name == "scan" else 1
     operations = turns * inner.operations if inner.operations else sum(sizes)

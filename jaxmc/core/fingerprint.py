@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxmc.core.jaxprs import COMPOSITE, composites, expanded, inner_jaxprs
+
 # Derivative rules are fresh Python objects in every trace. `has_own_rules` tells the caller to look into them.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 _known: "weakref.WeakKeyDictionary[Any, Hashable]" = weakref.WeakKeyDictionary()
@@ -44,7 +46,7 @@ def has_own_rules(jaxpr: core.Jaxpr) -> bool:
         if _RULES & eqn.params.keys():
             if not rule_is_jaxs(eqn):
                 return True
-        elif any(map(has_own_rules, core.jaxprs_in_params(eqn.params))):
+        elif composites(eqn) or any(map(has_own_rules, inner_jaxprs(eqn))):
             return True
     return False
 
@@ -66,6 +68,8 @@ def describe(value: Any) -> Hashable:
         return fingerprint(value.jaxpr), tuple(map(describe, value.consts))
     if isinstance(value, core.Jaxpr):
         return fingerprint(value)
+    if isinstance(value, COMPOSITE):
+        return type(value).__name__, describe(expanded(value))
     if isinstance(value, tuple | list):
         return tuple(map(describe, value))
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):

@@ -18,7 +18,8 @@ from jax.extend import core
 from jaxmc.core.batching import evaluate_for_chains, with_chains
 from jaxmc.core.census import Census
 from jaxmc.core.fingerprint import describe, fingerprint, has_own_rules
-from jaxmc.core.tree import PyTree, count_chains, is_float, pytree, static
+from jaxmc.core.primitives import INTERPRETABLE
+from jaxmc.core.tree import PyTree, count_chains, is_float, over_chains, pytree, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Traced:
 
     def over_chains(self, *inputs: PyTree) -> Any:
         """The results for all chains, which lie on the last axis of every input."""
+        if not self.program.census.primitives <= INTERPRETABLE:
+            return over_chains(self)(*inputs)
         chains, (outputs, structure) = count_chains(inputs), jax.tree.flatten(self.output)
         values = [(x, False) for x in (*self.constants, *self.args)] + [(x, True) for x in jax.tree.leaves(inputs)]
         results = evaluate_for_chains(self.program.jaxpr, values, chains)
