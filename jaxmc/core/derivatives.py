@@ -13,7 +13,8 @@ from jaxmc.core.tree import PyTree, T, is_float
 @jax.custom_jvp
 def vanish(x: jax.Array) -> jax.Array:
     """Zero, with the derivatives of `x`. Unlike `x - stop_gradient(x)`, it costs nothing until differentiated."""
-    return jnp.zeros_like(x)
+    # Not `zeros_like`: under `vmap` that has no mapped axis where its derivative has one, and JAX then mixes up shapes.
+    return jax.lax.select(False, x, jnp.zeros_like(x))
 
 
 vanish.defjvp(lambda primals, tangents: (vanish(*primals), tangents[0]))

@@ -54,7 +54,7 @@ def alarmed(result: T, alarm: Any) -> T:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _alarm(fn: Probe, traced: dict[int, jax.Array], constants: Any) -> jax.Array:
-    return jnp.zeros((), jnp.float32)
+    return influence((traced, constants))  # so that under `vmap` it has the axes that its derivative has
 
 
 def _alarm_rule(fn: Probe, primals: Any, tangents: Any) -> Any:
