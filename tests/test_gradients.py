@@ -226,3 +226,14 @@ def test_a_small_coefficient_of_a_smooth_function_is_not_taken_for_a_jump():
         lambda a: weighted(lambda x: -x / 10, dist.Exponential(0.08)).expectation(lambda x: jnp.log1p(a * x))
     )
     assert_covers(slope(0.1), 4.0365, 0.05)  # 10 (1 - e E1(1))
+
+
+def test_a_complex_parameter_has_a_gradient_and_its_draws_refuse_one():
+    def sample(w):
+        return jaxmc.importance_sample(key(), lambda x: -w.real * x**2 / 2 + w.imag * x, dist.StudentT(4.0), 100_000)
+
+    w = jnp.complex64(1)
+    slopes = jax.jacrev(lambda w: sample(w).expectation(lambda x: jnp.stack([x**2, x])).value)(w)
+    np.testing.assert_allclose(slopes, [-1, -1j], atol=0.04)
+    with pytest.raises(TypeError, match="no derivative"):
+        jax.jit(lambda w: jax.jvp(lambda w: short(key(), lambda x: w.real * normal(x), 0.0, walk).draws, (w,), (w,)))(w)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.errors import is_traced
-from jaxmc.core.tree import PyTree, T, is_float
+from jaxmc.core.tree import PyTree, T, is_inexact
 
 
 @jax.custom_jvp
@@ -22,19 +22,18 @@ vanish.defjvp(lambda primals, tangents: (vanish(*primals), tangents[0]))
 
 def stopped(tree: T) -> T:
     """`stop_gradient`, leaving alone what is not traced."""
-    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) and is_float(x) else x, tree)
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) and is_inexact(x) else x, tree)
 
 
 def influence(tree: PyTree) -> Any:
     """A zero that responds to every traced float in `tree`, and so stands for them all in `refuse_gradient`."""
-    return sum(
-        (vanish(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(tree) if is_traced(x) and is_float(x)), np.float32(0)
-    )
+    traced = (x for x in jax.tree.leaves(tree) if is_traced(x) and is_inexact(x))
+    return sum((vanish(x).real.sum(dtype=jnp.float32) for x in traced), np.float32(0))
 
 
 def refuse_gradient(value: T, causes: PyTree, message: str) -> T:
     """`value`, unless any of `causes` is being differentiated, which raises `TypeError`."""
-    traced = [leaf for leaf in jax.tree.leaves(causes) if is_traced(leaf) and is_float(leaf)]
+    traced = [leaf for leaf in jax.tree.leaves(causes) if is_traced(leaf) and is_inexact(leaf)]
     if not traced:
         return value
 

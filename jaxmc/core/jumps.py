@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, is_traced
-from jaxmc.core.tree import PyTree, T, is_float, where
+from jaxmc.core.tree import PyTree, T, is_float, is_inexact, where
 
 MAX_POINTS = 2048
 _SUSPECTS, _BISECTIONS, _REACH = 8, 16, 0.05
@@ -43,13 +43,15 @@ def jump_alarm(fn: Probe, parameters: PyTree, find_points: Callable[[], PyTree])
     point, either of which may be None. `find_points` gives the points on a leading axis.
     """
     leaves = jax.tree.leaves(parameters)
-    traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf) and is_float(leaf)}
+    traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf) and is_inexact(leaf)}
     points = find_points() if traced else None
     return _alarm(fn, traced, stopped((parameters, points))) if any(map(is_float, jax.tree.leaves(points))) else None
 
 
 def alarmed(result: T, alarm: Any) -> T:
-    return result if alarm is None else jax.tree.map(lambda x: x + alarm.astype(x.dtype) if is_float(x) else x, result)
+    return (
+        result if alarm is None else jax.tree.map(lambda x: x + alarm.astype(x.dtype) if is_inexact(x) else x, result)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -64,7 +66,7 @@ def _alarm_rule(fn: Probe, primals: Any, tangents: Any) -> Any:
         raise ValueError(KINK if isinstance(fn, _Slope) else JUMP)
     # One derivative further, it is the slope that must not jump.
     factor = jnp.where(found, jnp.nan, 0) * (1 + influence(traced)) + _alarm(_Slope(fn, tuple(moving)), *primals)
-    return _alarm(fn, *primals), (factor * sum(map(jnp.sum, moving.values()))).astype(jnp.float32)
+    return _alarm(fn, *primals), (factor * sum(jnp.sum(t.real + t.imag) for t in moving.values())).astype(jnp.float32)
 
 
 _alarm.defjvp(_alarm_rule, symbolic_zeros=True)
@@ -84,7 +86,8 @@ class _Slope:
 
 def _uneven(like: jax.Array) -> np.ndarray:
     """Fixed weights, under which entries do not cancel."""
-    return np.random.default_rng(like.size).uniform(0.5, 1, like.shape).astype(like.dtype)
+    real, imaginary = np.random.default_rng(like.size).uniform(0.5, 1, (2, *like.shape))
+    return np.asarray(real + 1j * imaginary if jnp.iscomplexobj(like) else real, like.dtype)
 
 
 def _shifted(parameters: T, steps: dict[int, Any], shift: Any) -> T:
@@ -108,7 +111,7 @@ def _jumps(fn: Probe, moving: tuple[int, ...], parameters: PyTree, points: PyTre
             """Leaving the support is a jump. An integrand that is not finite, or an overflow, tells nothing."""
             parts = fn(_shifted(parameters, steps, shift), parameters, point)
             density, f = (
-                sum((jnp.sum(y * _uneven(y)) / (1 + k / 7) for k, y in enumerate(jax.tree.leaves(part))), 0.0)
+                sum((jnp.sum(y * _uneven(y)).real / (1 + k / 7) for k, y in enumerate(jax.tree.leaves(part))), 0.0)
                 for part in parts
             )
             outside = jnp.nan if isinstance(fn, _Slope) else -1e30

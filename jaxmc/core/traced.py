@@ -19,7 +19,7 @@ from jaxmc.core.batching import evaluate_for_chains, with_chains
 from jaxmc.core.census import Census
 from jaxmc.core.fingerprint import describe, fingerprint, has_own_rules
 from jaxmc.core.primitives import INTERPRETABLE
-from jaxmc.core.tree import PyTree, count_chains, is_float, over_chains, pytree, static
+from jaxmc.core.tree import PyTree, count_chains, is_inexact, over_chains, pytree, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Traced:
             return self
         arrays, structure, _ = _split(args)
         alike = structure == self.program.args_structure and all(
-            new.shape == old.shape and (new.dtype == old.dtype or is_float(old))
+            new.shape == old.shape and (new.dtype == old.dtype or is_inexact(old))
             for new, old in zip(arrays, self.args, strict=True)
         )
         if not alike:
@@ -131,7 +131,8 @@ def _split(args: tuple[Any, ...]) -> tuple[tuple[jax.Array, ...], Hashable, Call
     """Part the numbers and arrays in `args` from the rest, such as strings, flags and functions."""
     leaves, structure = jax.tree.flatten(args)
     numeric = [
-        not isinstance(leaf, bool | str) and isinstance(leaf, int | float | np.ndarray | np.number | jax.Array)
+        not isinstance(leaf, bool | str)
+        and isinstance(leaf, int | float | complex | np.ndarray | np.number | jax.Array)
         for leaf in leaves
     ]
 
@@ -151,7 +152,7 @@ def _own(value: Any) -> jax.Array:
     """`value` as a JAX array that no later change to a NumPy array can reach."""
     if isinstance(value, jax.Array):
         return value
-    owned = jax.device_put(value if isinstance(value, int | float) else np.array(value))
+    owned = jax.device_put(value if isinstance(value, int | float | complex) else np.array(value))
     if np.asarray(value).dtype.kind in "iu" and np.any(np.asarray(value).astype(owned.dtype) != value):
         raise ValueError(
             f"An integer array does not fit in {owned.dtype}. Pass it as floats, or turn on jax_enable_x64."
@@ -163,7 +164,7 @@ def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, frozenset[str]]:
     """The fingerprint of the jaxpr's derivative, which shows what its custom rules do, and its primitives."""
 
     def pulled_back(*inputs: jax.Array) -> Any:
-        outputs, pull = jax.vjp(lambda *x: [y for y in core.jaxpr_as_fun(jaxpr)(*x) if is_float(y)], *inputs)
+        outputs, pull = jax.vjp(lambda *x: [y for y in core.jaxpr_as_fun(jaxpr)(*x) if is_inexact(y)], *inputs)
         return [y for y in pull([jnp.ones_like(y) for y in outputs]) if y.dtype != jax.dtypes.float0]
 
     try:

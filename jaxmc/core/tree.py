@@ -121,6 +121,11 @@ def is_float(value: Any) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.floating))
 
 
+def is_inexact(value: Any) -> bool:
+    """Whether it is real or complex floating point, and so can have a derivative."""
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
 def float_type(*values: Any) -> Any:
     """The float type that holds all `values`: at least float32."""
     dtype = jnp.result_type(*values, float)
@@ -131,7 +136,7 @@ def poison(broken: jax.Array, tree: T) -> T:
     """Make every floating leaf NaN where `broken`, and its derivatives too."""
 
     def leaf(x: jax.Array) -> jax.Array:
-        return x * jnp.where(broken, jnp.nan, 1).astype(x.dtype) if is_float(x) else x
+        return x * jnp.where(broken, jnp.nan, 1).astype(x.dtype) if is_inexact(x) else x
 
     return jax.tree.map(leaf, tree)
 
