@@ -18,6 +18,7 @@ from jax.extend import core
 from jaxmc.core.batching import evaluate_for_chains, with_chains
 from jaxmc.core.census import Census
 from jaxmc.core.fingerprint import describe, fingerprint, has_own_rules
+from jaxmc.core.jaxprs import rewritten
 from jaxmc.core.primitives import INTERPRETABLE
 from jaxmc.core.tree import PyTree, count_chains, is_inexact, over_chains, pytree, static
 
@@ -91,6 +92,8 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
     with contextlib.nullcontext() if chosen else jax.default_matmul_precision("highest"):
         closed, output = jax.make_jaxpr(lambda a, x: fn(*x, *rebuild(a)), return_shape=True)(arrays, inputs)
         constants = tuple(map(_own, closed.consts))
+        # A `jit` inside the function holds constants of its own, which may be views of the user's arrays.
+        closed = rewritten(closed, constant=lambda x: x if isinstance(x, jax.Array) else np.array(x))
         # Trace again with the constants as arguments. JAX reuses its conversion of a NumPy array for as long as a
         # jaxpr holds it, which would hide a later change in place.
         leaves = (*arrays, *jax.tree.leaves(inputs))

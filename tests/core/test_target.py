@@ -121,3 +121,17 @@ def test_another_function_named_logaddexp_is_left_alone():
 
     logaddexp.defjvp(lambda p, t: (logaddexp(*p), t[0] * p[1] + p[0] * t[1]))
     assert trace(lambda x: logaddexp(x, x), np.float32(0)).over_chains(np.full(1, 3, np.float32)) == 9
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_jit_made_inside_the_function_sees_a_change_in_place(dtype):
+    scale = np.ones(2, dtype)
+
+    def f(x):
+        inner = jax.jit(lambda x: jnp.sum(x * scale))
+        return inner(x) + jax.lax.scan(lambda y, _: (inner(y), None), x, length=1)[0]
+
+    one = np.float32(1)
+    before = trace(f, one)
+    scale += 1
+    assert (before(one), trace(f, one)(one), f(one)) == (4, 8, 8)
