@@ -34,7 +34,7 @@ def identify(
     layout = job.layout
     exact = {name: repr(setting) for name, setting in settings.items()} | {
         "key": _digest([words]),
-        "args": _digest(numbers(args)),
+        "args": _digest(numbers(jax.tree.map(_as_stored, args))),
         "init": _digest(numbers(starts)),
         "constraints": _digest(numbers(job.model.space))
         + repr([type(c).__name__ for c in job.model.space.constraints]),
@@ -46,6 +46,14 @@ def identify(
     code = _digest([x for f in functions for x in (*f.constants, repr(_plain(f.program.code)))])
     texts = {f"exact/{name}": text for name, text in exact.items()} | {"software": _software(), "trace": code}
     return {name: np.array(text) for name, text in texts.items()} | {"probe": to_host(_probe(job, kernel, value))}
+
+
+def _as_stored(leaf: Any) -> Any:
+    """A Python int as JAX would hold it, or as text if it does not fit."""
+    if type(leaf) is not int:
+        return leaf
+    dtype = jax.dtypes.canonicalize_dtype(int)
+    return np.array(leaf, dtype) if abs(leaf) <= np.iinfo(dtype).max else str(leaf)
 
 
 def difference(saved: Arrays, now: Arrays) -> str | None:

@@ -19,6 +19,7 @@ from jaxmc.core.batching import evaluate_for_chains, with_chains
 from jaxmc.core.census import Census
 from jaxmc.core.fingerprint import describe, fingerprint, has_own_rules
 from jaxmc.core.jaxprs import rewritten
+from jaxmc.core.overflow import may_overflow
 from jaxmc.core.primitives import INTERPRETABLE
 from jaxmc.core.tree import PyTree, count_chains, is_inexact, over_chains, pytree, static
 
@@ -34,6 +35,7 @@ class Program:
     output: Any = dataclasses.field(compare=False, repr=False)  # a tree of shapes and dtypes
     structures: Hashable
     census: Census
+    fixed_ints: bool  # whether Python ints in args are part of the code, and not inputs
 
 
 @pytree
@@ -68,26 +70,45 @@ class Traced:
         """The same function of new `args`, which must be shaped like the old."""
         if self.program.args_structure is None:
             return self
-        arrays, structure, _ = _split(args)
+        arrays, structure, _ = _split(args, self.program.fixed_ints)
         alike = structure == self.program.args_structure and all(
             new.shape == old.shape and (new.dtype == old.dtype or is_inexact(old))
             for new, old in zip(arrays, self.args, strict=True)
         )
-        if not alike:
+        if not alike or self._may_overflow(args):
             raise ValueError(
-                "The new args differ from those of the earlier run in structure, shape or dtype. For other data, "
-                "call sample with jaxmc.per_chain(run.last_position) and a kernel made afresh."
+                "The new args differ from those of the earlier run in structure, shape or dtype, or in an int that "
+                "sets a shape or outgrows 32 bits. For other data, call sample with "
+                "jaxmc.per_chain(run.last_position) and a kernel made afresh."
             )
         cast = (
             new if new.dtype == old.dtype else new.astype(old.dtype) for new, old in zip(arrays, self.args, strict=True)
         )
         return dataclasses.replace(self, args=tuple(cast))
 
+    def _may_overflow(self, args: tuple[Any, ...]) -> bool:
+        given = [leaf for leaf in jax.tree.leaves(args) if _is_input(leaf, self.program.fixed_ints)]
+        bounds = [None] * len(self.constants) + [abs(leaf) if type(leaf) is int else None for leaf in given]
+        jaxpr = self.program.jaxpr.jaxpr
+        return any(bounds) and may_overflow(jaxpr, bounds + [None] * (len(jaxpr.invars) - len(bounds)))
+
 
 def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None = None) -> Traced:
-    """Trace `fn(*inputs, *args)`, of whose inputs only the shapes and dtypes matter."""
+    """Trace `fn(*inputs, *args)`, of whose inputs only the shapes and dtypes matter.
+
+    Python ints in `args` are traced too, so that new values compile nothing, unless that would fail or overflow.
+    """
+    if not any(type(leaf) is int for leaf in jax.tree.leaves(args)):
+        return _trace(fn, inputs, args, False)
+    with contextlib.suppress(Exception):  # a real mistake is raised again below
+        if not (traced := _trace(fn, inputs, args, False))._may_overflow(args or ()):
+            return traced
+    return _trace(fn, inputs, args, True)
+
+
+def _trace(fn: Callable[..., Any], inputs: PyTree, args: tuple[Any, ...] | None, fixed_ints: bool) -> Traced:
     inputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)
-    arrays, structure, rebuild = _split(args or ())
+    arrays, structure, rebuild = _split(args or (), fixed_ints)
     chosen = jax.config.jax_default_matmul_precision
     with contextlib.nullcontext() if chosen else jax.default_matmul_precision("highest"):
         closed, output = jax.make_jaxpr(lambda a, x: fn(*x, *rebuild(a)), return_shape=True)(arrays, inputs)
@@ -106,7 +127,9 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
     code, census = (fingerprint(jaxpr.jaxpr), rules), Census.of(jaxpr.jaxpr, len(constants) + len(arrays))
     census = dataclasses.replace(census, primitives=census.primitives | in_rules)
     structures = jax.tree.structure(inputs), jax.tree.structure(output)
-    program = Program(jaxpr, code, hash(code), None if args is None else structure, output, structures, census)
+    program = Program(
+        jaxpr, code, hash(code), None if args is None else structure, output, structures, census, fixed_ints
+    )
     return Traced(constants, arrays, program)
 
 
@@ -126,18 +149,14 @@ def as_args(args: Any) -> tuple[Any, ...]:
         raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(data,).")
     if type(args) is not tuple:
         raise TypeError(f"args is spread over the function's parameters: write args=({type(args).__name__}(...),).")
-    arrays, _, rebuild = _split(args)
+    arrays, _, rebuild = _split(args, True)
     return rebuild(arrays)
 
 
-def _split(args: tuple[Any, ...]) -> tuple[tuple[jax.Array, ...], Hashable, Callable[[Any], Any]]:
+def _split(args: tuple[Any, ...], fixed_ints: bool) -> tuple[tuple[jax.Array, ...], Hashable, Callable[[Any], Any]]:
     """Part the numbers and arrays in `args` from the rest, such as strings, flags and functions."""
     leaves, structure = jax.tree.flatten(args)
-    numeric = [
-        not isinstance(leaf, bool | str)
-        and isinstance(leaf, int | float | complex | np.ndarray | np.number | jax.Array)
-        for leaf in leaves
-    ]
+    numeric = [_is_input(leaf, fixed_ints) for leaf in leaves]
 
     def rebuild(arrays: Any) -> Any:
         supply = iter(arrays)
@@ -145,10 +164,16 @@ def _split(args: tuple[Any, ...]) -> tuple[tuple[jax.Array, ...], Hashable, Call
 
     arrays = tuple(_own(leaf) for leaf, used in zip(leaves, numeric, strict=True) if used)
     rest = tuple(
-        None if used else leaf if isinstance(leaf, bool | str) else id(leaf)
+        None if used else leaf if isinstance(leaf, int | str) else id(leaf)
         for leaf, used in zip(leaves, numeric, strict=True)
     )
     return arrays, (structure, rest), rebuild
+
+
+def _is_input(leaf: Any, fixed_ints: bool) -> bool:
+    if type(leaf) is int:
+        return not fixed_ints and abs(leaf) <= np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
+    return not isinstance(leaf, bool) and isinstance(leaf, int | float | complex | np.ndarray | np.number | jax.Array)
 
 
 def _own(value: Any) -> jax.Array:

@@ -135,3 +135,28 @@ def test_a_jit_made_inside_the_function_sees_a_change_in_place(dtype):
     before = trace(f, one)
     scale += 1
     assert (before(one), trace(f, one)(one), f(one)) == (4, 8, 8)
+
+
+WITH_AN_INT = {
+    "a product": lambda x, n: x * (n * n / 1e9),
+    "a power": lambda x, n: x * (n**3 / 1e14) + 2.0 ** -(n // 50_000) + 2 ** -(n // 50_000),
+    "after a division": lambda x, n: x * (n // 2 * (n - 1) / 1e9),
+    "in a loop": lambda x, n: jax.lax.fori_loop(0, 2, lambda _, y: y + n * n / 1e9, x),
+    "in a branch": lambda x, n: jax.lax.cond(x > 0, lambda: x * (n * n / 1e9), lambda: x),
+    "a shape": lambda x, n: (x + jnp.ones(n)[: n // 2]).mean() + sum(range(n // 25_000)),
+}
+
+
+@pytest.mark.parametrize("name", WITH_AN_INT)
+def test_a_python_int_in_args_behaves_as_in_python(name):
+    f, x = WITH_AN_INT[name], np.float32(1.5)
+    np.testing.assert_allclose(trace(f, x, args=(100_000,))(x), f(x, 100_000), rtol=1e-5)
+
+
+def test_an_int_stays_an_input_while_it_fits_and_is_refused_later_if_it_does_not():
+    f, x = WITH_AN_INT["a product"], np.float32(1e9)
+    small = trace(f, x, args=(3,))
+    assert small.program == trace(f, x, args=(4,)).program and small.with_args((5,))(x) == pytest.approx(25)
+    assert trace(f, x, args=(10**12,))(x) == pytest.approx(1e24)
+    with pytest.raises(ValueError, match="outgrows 32 bits"):
+        small.with_args((100_000,))
