@@ -24,6 +24,7 @@ from jaxmc.core.tree import (
     PyTree,
     chains_last,
     float_type,
+    is_key,
     matmul,
     poison,
     pytree,
@@ -78,7 +79,8 @@ class Draws:
 
 
 def as_float_tree(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, float_type(leaf)), tree)
+    """With floats for integers and booleans. A PRNG key has no mean, and becomes None."""
+    return jax.tree.map(lambda leaf: None if is_key(leaf) else jnp.asarray(leaf, float_type(leaf)), tree)
 
 
 def _respond(model: Model | None, points: PyTree) -> tuple[PyTree, Any]:
@@ -177,7 +179,7 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
 
     values = jax.tree.map(lambda y: weights * y, values)
     totals = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-2], batches, lanes), x.dtype), (weights, values, weights))
-    extremes = (jax.tree.map(jnp.zeros_like, values),) * 2 if weighted else None
+    extremes = (jax.tree.map(lambda y: jnp.zeros_like(y.real), values),) * 2 if weighted else None
     # Of one block of equal weights, XLA would work out the sums while compiling, at 10 s for a million.
     indices = jax.lax.optimization_barrier(jnp.arange(blocks, dtype=jnp.int32))
     (totals, extremes), _ = jax.lax.scan(add, (totals, extremes), indices)

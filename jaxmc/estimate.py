@@ -52,8 +52,8 @@ class Estimate:
 @compiled(brief=True, work=lambda replicates: sum(x.size for x in jax.tree.leaves(replicates)))
 def standard_errors(replicates: PyTree) -> PyTree:
     def leaf(values: jax.Array) -> jax.Array:
-        deviations = values - values.mean(0)
-        unit = jnp.abs(deviations).max(0)  # so that squares neither overflow nor vanish
+        deviations = jnp.abs(values - values.mean(0))
+        unit = deviations.max(0)  # so that squares neither overflow nor vanish
         scaled = deviations / jnp.where(unit > 0, unit, 1)
         return unit * jnp.sqrt(jnp.mean(scaled**2, 0) / (len(values) - 1))
 

@@ -11,6 +11,7 @@ from jaxmc.chains.devices import agreed, spans_processes, to_host
 from jaxmc.chains.identity import difference
 from jaxmc.chains.shelf import Shelf
 from jaxmc.core.traced import is_function
+from jaxmc.core.tree import is_key
 
 _PARTS = {"identity", "pilots", "burn_in", "chains", "clock", "moments"}
 
@@ -46,6 +47,8 @@ class Checkpoint:
             if is_function(like):
                 return like
             array = saved.get(jax.tree_util.keystr(path))
+            if array is not None and is_key(like):
+                return jax.random.wrap_key_data(leaf(path, jax.random.key_data(like)), dtype=like.dtype)
             if array is None or array.shape != np.shape(like):
                 raise self._archive.damaged(f"{name}{jax.tree_util.keystr(path)} is missing")
             return _placed(array, like)

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxmc.core.errors import is_traced
-from jaxmc.core.tree import T, has_chain_axis
+from jaxmc.core.tree import T, has_chain_axis, is_key
 
 
 def as_mesh(devices: Any) -> Mesh | None:
@@ -49,9 +49,10 @@ def spans_processes(mesh: Mesh | None) -> bool:
 
 
 def to_host(tree: T) -> T:
-    """As NumPy arrays. Where an array spans processes, every one of them must make this call."""
+    """As NumPy arrays, keys as their words. Where an array spans processes, every one of them must make this call."""
 
     def leaf(x: Any) -> Any:
+        x = jax.random.key_data(x) if is_key(x) else x
         if isinstance(x, jax.Array) and not is_traced(x) and not (x.is_fully_addressable or x.is_fully_replicated):
             from jax.experimental import multihost_utils
 

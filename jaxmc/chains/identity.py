@@ -77,8 +77,6 @@ def _probe(job: Job, kernel: Kernel, value: PyTree) -> jax.Array:
 def _digest(items: list[Any]) -> str:
     digest = hashlib.sha256()
     for item in items:
-        if isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key):
-            item = jax.random.key_data(item)
         array = to_host(item)
         digest.update(repr((array.dtype.name, array.shape)).encode() + array.tobytes())
     return digest.hexdigest()

@@ -139,7 +139,9 @@ class Run:
         """The mean and variance that `record=jaxmc.moments(f)` kept."""
         if not self.job.streaming:
             raise ValueError("This run stored draws, not moments: use run.expectation(f).")
-        return self._each(lambda run: run._guarded(_moments(run.store, run.job, run.converged, run.num_draws)))
+        return self._each(
+            lambda run: run._guarded(_moments(run.store, run.job, run.job.layout, run.converged, run.num_draws))
+        )
 
     @property
     def problems(self) -> dict[str, str]:
@@ -154,7 +156,11 @@ class Run:
             notes.append(
                 f"Every chain started {names} at one value. To look for other modes, give init as a function of a key."
             )
-        kept = self.moments if self.job.streaming else self.packs
+        kept = (
+            _moments(self.store, self.job, self.job.layout.real, self.converged, self.num_draws)
+            if self.job.streaming
+            else self.packs
+        )
         return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes)
 
     def to_arviz(self) -> Any:
@@ -224,6 +230,6 @@ def _unpack(packs: tuple[jax.Array, ...], layout: Any) -> PyTree:
     return layout.unpack(packs)
 
 
-@compiled(brief=True, static=(3,))
-def _moments(store: Running, job: Job, reliable: jax.Array, num_draws: int) -> Moments:
-    return store.estimates(job, num_draws, reliable)
+@compiled(brief=True, static=(2, 4))
+def _moments(store: Running, job: Job, layout: Any, reliable: jax.Array, num_draws: int) -> Moments:
+    return store.estimates(job, layout, num_draws, reliable)

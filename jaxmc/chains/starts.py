@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.layout import Layout, leaf_name
+from jaxmc.core.layout import Layout, leaf_name, real_parts
 from jaxmc.core.noise import Noise
 from jaxmc.core.positions import as_position
 from jaxmc.core.space import Space
@@ -116,7 +116,7 @@ def complaint(kernel: Kernel, target: Target, values: PyTree, usable: jax.Array)
     """Why the first unusable chain cannot start."""
     chain, space = int(np.argmin(usable)), target.space
     value = take_chains(values, slice(chain, chain + 1))
-    leaves = dict(zip(space.layout.names, jax.tree.leaves(value), strict=True))
+    leaves = {name: real_parts(x, -2) for name, x in zip(space.layout.names, jax.tree.leaves(value), strict=True)}
     shown = ", ".join(
         f"'{name}' = {np.array2string(np.asarray(x[..., 0]), threshold=6)}" for name, x in list(leaves.items())[:8]
     )

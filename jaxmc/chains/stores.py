@@ -16,7 +16,7 @@ from jaxmc.core.compiled import compiled
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.sums import Sum
 from jaxmc.core.traced import Traced, trace
-from jaxmc.core.tree import PyTree, matmul, pytree, where
+from jaxmc.core.tree import PyTree, is_key, matmul, pytree, where
 from jaxmc.estimate import Estimate
 
 
@@ -37,6 +37,8 @@ def moments(f: Callable[[PyTree], PyTree] | None = None) -> Streaming:
 
 def trace_record(record: Any, position: PyTree) -> Traced | None:
     fn = record.f if isinstance(record, Streaming) else record
+    if fn is None and isinstance(record, Streaming) and any(map(is_key, jax.tree.leaves(position))):
+        fn = as_float_tree
     if fn is None:
         return None
     if not callable(fn) or fn is moments:
@@ -104,7 +106,7 @@ class Running:
             lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, batch, 0), old, where(whole, new, now)
         )
 
-    def estimates(self, job: Job, num_draws: int, reliable: jax.Array) -> Moments:
+    def estimates(self, job: Job, layout: Any, num_draws: int, reliable: jax.Array) -> Moments:
         groups, used = job.plan.replicates, min(len(self.counts), num_draws)
         means, squares = (x.total[:used, :, : groups.num_chains] for x in (self.mean, self.squares))
         counts = self.counts[:used].astype(means.dtype)
@@ -114,10 +116,13 @@ class Running:
             origin = values[0, :, 0]
             parts = jnp.moveaxis(groups.mean(values - origin[:, None]), 1, -1).reshape(len(weights), -1)
             value = origin + matmul(weights, parts)
-            return value, Estimate.of(job.layout.split(value), job.layout.split(origin + parts), reliable)
+            return value, Estimate.of(layout.split(value), layout.split(origin + parts), reliable)
 
         centre, mean = estimate(means)
-        return Moments(mean, estimate(squares / counts[:, None, None] + (means - centre[:, None]) ** 2)[1])
+        parts = estimate(squares / counts[:, None, None] + (means - centre[:, None]) ** 2)[1]
+        # A complex number's variance is the sum of its parts'.
+        variance = jax.tree.map(lambda x: x.real + x.imag, (parts.value, parts.replicates))
+        return Moments(mean, Estimate.of(*variance, reliable))
 
 
 def empty_store(job: Job, room: tuple[int, int] | None) -> Stored | Running:

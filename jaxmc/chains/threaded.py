@@ -39,6 +39,7 @@ class Threaded(Chunked):
             bool(kernel.separable)
             and platform(arrays) == "cpu"
             and job.plan.mesh is None
+            and job.model.space.layout.real is job.model.space.layout
             and jax.sharding.get_abstract_mesh().empty
             and all(x.sharding.num_devices == 1 and not isinstance(x.sharding, jax.NamedSharding) for x in arrays)
             and all(x.program.census.primitives <= THREAD_SAFE for x in leaves if is_function(x))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.layout import entry_name, stack_rows
+from jaxmc.core.layout import real_parts, stack_rows
 from jaxmc.core.noise import Noise
 from jaxmc.core.space import Space
 from jaxmc.core.tree import PyTree, is_float, matmul, pytree
@@ -25,7 +25,9 @@ class Watch:
     def rows(self, value: PyTree, height: jax.Array) -> jax.Array:
         leaves, part = jax.tree.leaves(value), self.space.part(list(self.free))
         rows = [part.space.unconstrain(part.get(value))] if self.free else []
-        rows += [leaves[i] if floating else _pool(leaves[i]) for i, floating in self._others]
+        for i, floating in self._others:
+            parts = real_parts(leaves[i], -2)
+            rows.append(parts if floating else _pool(parts))
         dtype = jnp.result_type(self.space.dtype, height)
         return stack_rows([row.astype(dtype) for row in (*rows, height)])
 
@@ -37,20 +39,20 @@ class Watch:
     def label(self, row: int) -> str:
         for i, shape, _ in self._blocks:
             if row < math.prod(shape):
-                name = self.space.layout.names[i]
-                whole = shape == self.space.layout.shapes[i]
-                return f"'{entry_name(name, np.unravel_index(row, shape)) if whole else name}'"
+                layout = self.space.layout
+                whole = shape == layout.real.shapes[i]
+                return f"'{layout.label(i, np.unravel_index(row, shape)) if whole else layout.names[i]}'"
             row -= math.prod(shape)
         return "the log-density"
 
     @property
     def _others(self) -> list[tuple[int, bool]]:
-        leaves = jax.tree.leaves(self.space.layout.example())
+        leaves = jax.tree.leaves(self.space.layout.real.example())
         return [(i, is_float(leaf)) for i, leaf in enumerate(leaves) if i not in self.free]
 
     @property
     def _blocks(self) -> list[tuple[int, tuple[int, ...], bool]]:
-        shapes, free_shapes = self.space.layout.shapes, self.space.free_shapes
+        shapes, free_shapes = self.space.layout.real.shapes, self.space.free_shapes
         others = [(i, shapes[i] if ok or math.prod(shapes[i]) <= _POOLED else (_POOLED,), ok) for i, ok in self._others]
         return [(i, free_shapes[i], True) for i in self.free] + others
 

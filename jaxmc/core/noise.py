@@ -18,7 +18,7 @@ from jax import lax
 from jaxmc.core import bits
 from jaxmc.core.compiled import compiled
 from jaxmc.core.normal import box_muller, standard_normal
-from jaxmc.core.tree import pytree, static
+from jaxmc.core.tree import is_key, pytree, static
 
 Shape = tuple[int, ...]
 
@@ -31,7 +31,7 @@ def unit_interval(word: jax.Array) -> jax.Array:
 
 def seed(key: Any) -> jax.Array:
     """Spend a JAX key, typed or not, on the two words from which `Noise` derives everything."""
-    typed = hasattr(key, "dtype") and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    typed = is_key(key)
     if not (typed or getattr(key, "dtype", None) == np.uint32) or key.ndim != (0 if typed else 1):
         raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}. Use jax.vmap for many.")
     return _seed(key if typed else jax.random.wrap_key_data(key))

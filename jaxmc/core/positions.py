@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.core.errors import is_traced
 from jaxmc.core.layout import Layout, leaf_name
 from jaxmc.core.space import Constraint, Space
-from jaxmc.core.tree import PyTree, is_float
+from jaxmc.core.tree import PyTree, is_float, is_key
 
 
 def as_position(position: PyTree, continuous: Callable[[PyTree], set[int]]) -> PyTree:
@@ -23,9 +23,11 @@ def as_position(position: PyTree, continuous: Callable[[PyTree], set[int]]) -> P
 
 
 def _as_leaf(name: str, leaf: Any, continuous: bool) -> Any:
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic | complex) and jnp.iscomplexobj(leaf):
+        raise TypeError(f"The leaf '{name}' is complex. Sample its real and imaginary parts as two real leaves.")
     if _is_plain(leaf):
         leaf = np.array(leaf, float if continuous else None)
-    if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or leaf.dtype.kind in "OUSc":
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or getattr(leaf.dtype, "kind", "f") in "OUS":
         advice = " For an Equinox module, sample the arrays that eqx.partition gives." if callable(leaf) else ""
         raise TypeError(f"The leaf '{name}' is a {type(leaf).__name__}, not a real number or array.{advice}")
     if continuous and not is_float(leaf):
@@ -33,6 +35,8 @@ def _as_leaf(name: str, leaf: Any, continuous: bool) -> Any:
             f"The leaf '{name}' has dtype {leaf.dtype}, but its kernel moves continuously. Make it a float, or "
             "update it with enumeration, conditional or metropolis in a gibbs kernel."
         )
+    if is_key(leaf):
+        return leaf
     if is_traced(leaf) or (isinstance(leaf, jax.Array) and leaf.weak_type):
         return jnp.asarray(leaf, leaf.dtype)
     return leaf if isinstance(leaf, jax.Array) else np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))

@@ -40,7 +40,9 @@ class Tiling:
             shape = leaf.shape[:-1]
             leaf = leaf.reshape(*shape, shards, local)
             if tiles * size > local:
-                leaf = jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, tiles * size - local)], mode="edge")
+                leaf = jnp.concatenate(
+                    [leaf, jnp.broadcast_to(leaf[..., -1:], (*shape, shards, tiles * size - local))], -1
+                )
             return jnp.moveaxis(leaf.reshape(*shape, shards, tiles, size), -2, 0).reshape(tiles, *shape, shards * size)
 
         def join(leaf: jax.Array) -> jax.Array:

@@ -114,7 +114,8 @@ def all_per_chain(mask: jax.Array) -> jax.Array:
 
 def finite_chains(tree: PyTree) -> jax.Array:
     """Which chains have only finite values."""
-    return jnp.stack([all_per_chain(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)]).all(0)
+    finite = [all_per_chain(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree) if not is_key(leaf)]
+    return jnp.stack(finite).all(0) if finite else jnp.ones(count_chains(tree), bool)
 
 
 def is_float(value: Any) -> bool:
@@ -124,6 +125,10 @@ def is_float(value: Any) -> bool:
 def is_inexact(value: Any) -> bool:
     """Whether it is real or complex floating point, and so can have a derivative."""
     return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def float_type(*values: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxmc.core.layout import Layout
 from jaxmc.core.noise import Noise
 from jaxmc.core.traced import Traced, trace
-from jaxmc.core.tree import PyTree, all_per_chain, finite_chains, float_type, is_float, pytree, static
+from jaxmc.core.tree import PyTree, all_per_chain, finite_chains, float_type, is_float, is_key, pytree, static
 from jaxmc.distributions.base import Distribution
 
 KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
@@ -118,7 +118,7 @@ def check_fit(drawn: PyTree, layout: Layout, name: str) -> Layout:
 
 def cast(drawn: PyTree, layout: Layout) -> tuple[PyTree, jax.Array]:
     """`drawn` in the dtypes of `layout`, and which chains are finite and have lost nothing by it."""
-    value = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), drawn, layout.example())
+    value = jax.tree.map(lambda leaf, like: leaf if is_key(leaf) else leaf.astype(like.dtype), drawn, layout.example())
     sound = finite_chains(value)
     for old, new in zip(jax.tree.leaves(drawn), jax.tree.leaves(value), strict=True):
         if old.dtype != new.dtype and not is_float(new):
