@@ -43,14 +43,15 @@ def fit_proposal(
 ) -> FittedProposal:
     """A Student t with the target's mean and covariance as its centre and shape, for importance or rejection sampling.
 
-    `options`, such as `args`, `constraints` and `kernel`, go to `sample`. The fit is a constant to derivatives.
+    `options`, such as `args`, `constraints` and `kernel`, go to `sample`. The fit is always to positions, whatever
+    `record` is, and is a constant to derivatives.
 
     >>> target = lambda x: -jnp.sum((x - 50) ** 2) / 2
     >>> proposal = jaxmc.fit_proposal(key, target, jnp.zeros(2))
     >>> bool(jaxmc.importance_sample(jax.random.key(1), target, proposal, 1000).ess > 700)
     True
     """
-    options = {"num_chains": 256, "num_draws": 50} | options
+    options = {"num_chains": 256, "num_draws": 50} | options | {"record": None}
     run = stopped(sample(key, logdensity, init, **options))
     if not all(map(is_float, jax.tree.leaves(run.last_position))):
         raise TypeError("fit_proposal needs a position whose leaves are all floats.")

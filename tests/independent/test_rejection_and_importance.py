@@ -120,3 +120,8 @@ def test_a_fitted_proposal_gives_the_evidence_of_a_constrained_model():
     result = jaxmc.importance_sample(key(1), target, proposal, 20_000)
     assert result.ess > 14_000
     assert_covers(result.log_normalizer, LOG_Z + np.log(0.1 * 24 / 120), 0.01)
+
+
+def test_a_proposal_is_fitted_to_positions_whatever_is_recorded():
+    proposal = jaxmc.fit_proposal(key(), lambda x: -((x - 3) ** 2) / 2, 0.0, record=jnp.exp)
+    assert abs(proposal.sample(key(), 10_000).mean() - 3) < 0.1
