@@ -28,7 +28,7 @@ def nuts(step_size: Any = None, *, scale: PyTree = None, target_acceptance: floa
     >>> bool(run.converged)
     True
     """
-    if whole_number("max_depth", max_depth) > 20:
+    if (max_depth := whole_number("max_depth", max_depth)) > 20:
         raise ValueError(f"max_depth must be at most 20, not {max_depth}.")
     return NUTS(**settings(step_size, scale, target_acceptance), max_depth=max_depth)
 
