@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-import os
 
 from jaxmc.chains.job import Job
 from jaxmc.core.bits import QUARTET, grain
+from jaxmc.core.machine import count_cores
 from jaxmc.core.tiles import power_of_two
 
 _LEAST, _PLENTY = 64, 128  # chains in a block: worth a thread, and enough to hide the cost of starting each operation
@@ -39,7 +39,3 @@ class Blocks:
         size = min(math.ceil(lanes / (count * unit)) * unit, lanes)
         threads = min(threads, math.ceil(lanes / size))
         return Blocks(size, threads, threads >= cores)
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

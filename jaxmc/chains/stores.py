@@ -1,7 +1,6 @@
 """Where kept draws go: into arrays, or into running moments."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxmc.chains.devices import shard
 from jaxmc.chains.job import Job
 from jaxmc.core.compiled import compiled
 from jaxmc.core.layout import stack_rows
+from jaxmc.core.machine import memory_bytes
 from jaxmc.core.sums import Sum
 from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, is_key, matmul, pytree, where
@@ -143,12 +143,8 @@ def check_room(job: Job, num_draws: int) -> None:
     local = next(device for device in devices if device.process_index == jax.process_index())
     if local.platform != "cpu":
         room = (local.memory_stats() or {}).get("bytes_limit", np.inf) * len(devices)
-    elif hasattr(os, "sysconf"):
-        room = (
-            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * len({device.process_index for device in devices})
-        )
     else:
-        return
+        room = memory_bytes() * len({device.process_index for device in devices})
     if 2 * size > room:
         raise MemoryError(
             f"The draws would take {size / 1e9:,.1f} GB, over half of the {room / 1e9:,.1f} GB of memory. Keep fewer "
