@@ -12,12 +12,13 @@ import numpy as np
 
 APPLICATION_ID, VERSION = 0x4A584D43, 1  # "JXMC"
 _PIECE = 2**26  # bytes in a row: SQLite's limit is 10**9
+_WAIT = 30.0  # seconds for another connection, such as a backup's, to let go of the file
 
 Arrays = dict[str, np.ndarray]
 
 
 class CheckpointError(ValueError):
-    """A checkpoint is damaged, or belongs to another run. The file is left as it is.
+    """A checkpoint is damaged, is in use, or belongs to another run. The file is left as it is.
 
     >>> issubclass(jaxmc.CheckpointError, ValueError)
     True
@@ -29,6 +30,32 @@ class Archive:
         self.path = pathlib.Path(path)
         if not self.path.parent.is_dir() or self.path.is_dir():
             raise CheckpointError(f"checkpoint must name a file in a folder that exists, not {self.path}.")
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Keep other runs from the file, though not readers. The system releases the lock if the process is killed.
+
+        It is on an empty database beside the file. Where the folder is read-only, no run can write, so none is needed.
+        """
+        lock = self.path.resolve().with_name(f"{self.path.resolve().name}-lock")
+        if not os.access(lock.parent, os.W_OK):
+            yield
+            return
+        with contextlib.closing(sqlite3.connect(lock, timeout=0, isolation_level=None)) as db:
+            try:
+                opened = lock.stat()
+                db.execute("PRAGMA journal_mode = OFF")
+                db.execute("BEGIN EXCLUSIVE")
+                ours = os.path.samestat(opened, lock.stat())  # unless a run that has just ended removed it
+            except (sqlite3.OperationalError, FileNotFoundError):
+                ours = False
+            if not ours:
+                raise self._in_use()
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):  # Windows cannot remove an open file
+                    lock.unlink()
 
     def names(self) -> list[str]:
         """What has been saved: nothing, if the file is missing or was cut off before its first save."""
@@ -55,7 +82,7 @@ class Archive:
     def write(self, parts: dict[str, Arrays]) -> None:
         """Add or replace all of `parts`, or none."""
         try:
-            with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as db:
+            with contextlib.closing(sqlite3.connect(self.path, timeout=_WAIT, isolation_level=None)) as db:
                 db.execute("BEGIN IMMEDIATE")
                 db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {VERSION}")
@@ -70,6 +97,7 @@ class Archive:
                     db.executemany("INSERT INTO parts VALUES (?, ?, ?)", rows)
                 db.execute("COMMIT")
         except sqlite3.Error as error:
+            self._refuse_if_busy(error)
             raise OSError(
                 f"Could not write the checkpoint {self.path}: {error}. What it held before is intact."
             ) from error
@@ -80,9 +108,20 @@ class Archive:
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
         try:
-            with contextlib.closing(sqlite3.connect(self.path)) as db:
+            with contextlib.closing(sqlite3.connect(self.path, timeout=_WAIT)) as db:
                 yield db
         except CheckpointError:
             raise
         except (sqlite3.Error, zipfile.BadZipFile, ValueError, EOFError, TypeError, NotImplementedError) as error:
+            self._refuse_if_busy(error)
             raise self.damaged(error) from error
+
+    def _refuse_if_busy(self, error: Exception) -> None:
+        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            raise self._in_use() from error
+
+    def _in_use(self) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint {self.path} is in use by another run or program, and is intact. Repeat the call when that "
+            "has ended, or choose another path."
+        )

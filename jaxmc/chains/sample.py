@@ -11,10 +11,11 @@ import numpy as np
 
 from jaxmc.chains import pilots
 from jaxmc.chains.agreement import LEAST_SPLIT
+from jaxmc.chains.archive import Archive
 from jaxmc.chains.auditing import audit
 from jaxmc.chains.burn_in import BurnIn
 from jaxmc.chains.checkpoint import Checkpoint
-from jaxmc.chains.devices import as_mesh, to_host
+from jaxmc.chains.devices import as_mesh, spans_processes, to_host
 from jaxmc.chains.driver import Chunked, Traceable
 from jaxmc.chains.identity import identify
 from jaxmc.chains.job import Job, Plan, lanes_for
@@ -97,7 +98,7 @@ def sample(
     causes = influence((live, kernel, starts))
     job, kernel, starts = stopped((live, kernel, starts))
 
-    with _driver(job, words, num_draws, progress, kernel, starts) as driver:
+    with _driver(job, words, num_draws, progress, kernel, starts) as driver, _reserved(checkpoint, mesh):
         population, value, usable, blind = driver.begin(
             kernel, starts, pilots.timetable(plan.needs, num_warmup, max_warmup)
         )
@@ -174,6 +175,11 @@ def _driver(
     else:
         with contextlib.closing(Pacer(progress, job.plan.mesh)) as pacer:
             yield (Threaded if Threaded.suits(job, kernel, (words, inputs)) else Chunked)(job, words, num_draws, pacer)
+
+
+def _reserved(checkpoint: Any, mesh: Any) -> contextlib.AbstractContextManager[None]:
+    writes = checkpoint is not None and not (spans_processes(mesh) and jax.process_index() > 0)
+    return Archive(checkpoint).reserved() if writes else contextlib.nullcontext()
 
 
 def _check_start(job: Job, kernel: Kernel, value: PyTree, usable: jax.Array, blind: jax.Array) -> Any:

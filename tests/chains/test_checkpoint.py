@@ -1,5 +1,6 @@
 import shutil
 import sqlite3
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -136,3 +137,32 @@ def test_a_version_1_file_opens_whole_and_goes_on(tmp_path):
     assert 0 < stored.shape[1] < 40
     np.testing.assert_array_equal(run.draws[:, : stored.shape[1]], stored)
     assert run.converged and abs(run.draws.mean() - 1) < 0.1
+
+
+def test_a_second_run_on_a_checkpoint_in_use_is_refused_and_the_first_goes_on(tmp_path, monkeypatch):
+    write, refusals = archive.Archive.write, []
+
+    def with_a_rival(self, parts):
+        with pytest.raises(jaxmc.CheckpointError, match="in use") as refusal:
+            sample(self.path)
+        refusals.append(refusal)
+        write(self, parts)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(archive.Archive, "write", with_a_rival)
+        run = sample(tmp_path / "run")
+    assert refusals and [path.name for path in tmp_path.iterdir()] == ["run"]
+    assert_same(sample(tmp_path / "run").draws, run.draws)
+
+
+def test_a_file_that_another_connection_holds_is_waited_for_or_said_to_be_in_use(saved, tmp_path, monkeypatch):
+    (path := tmp_path / "run").write_bytes(saved)
+    other = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+    other.execute("BEGIN EXCLUSIVE")
+    with monkeypatch.context() as patch:
+        patch.setattr(archive, "_WAIT", 0.01)
+        for use in (lambda: sample(path), lambda: archive.Archive(path).write({})):
+            with pytest.raises(jaxmc.CheckpointError, match="in use"):
+                use()
+    threading.Timer(0.5, other.close).start()
+    assert_same(sample(path).draws, sample(None).draws)
