@@ -17,6 +17,7 @@ from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.groups import Groups
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.target import Model
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, trace
@@ -55,6 +56,7 @@ class Draws:
         """Of lanes that hold one draw each."""
         return self.layout.unpack([pack[..., 0, :] for pack in self.packs])
 
+    @standard_numerics()
     def expectation(self, f: Callable[[PyTree], PyTree] | None, reliable: Any, normalize: bool = True) -> Estimate:
         if not (f is None or callable(f)):
             raise TypeError(f"expectation takes a function of one position, not {type(f).__name__}.")
@@ -63,6 +65,7 @@ class Draws:
         reliable = reliable if heavy is None else reliable & ~heavy
         return Estimate.of(*alarmed((value, replicates), self._alarm(traced)), reliable)
 
+    @standard_numerics()
     def log_normalizer(self, reliable: Any) -> Estimate:
         """The log of the mean weight."""
         nothing = trace(lambda x: (), self.layout.example())

@@ -17,6 +17,7 @@ from jaxmc.core.errors import check_positive, happened, warn, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.noise import seed
 from jaxmc.core.positions import make_space
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args, trace
 from jaxmc.core.tree import PyTree, chains_first, poison, pytree
@@ -58,6 +59,7 @@ class Coupling:
         return plot_bound(self)
 
 
+@standard_numerics()
 def couple(
     key: jax.Array,
     logdensity: Callable[..., Any] | None,

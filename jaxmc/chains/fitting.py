@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxmc.chains.sample import sample
 from jaxmc.core.derivatives import stopped
 from jaxmc.core.noise import Shape
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.space import Space
 from jaxmc.core.tree import PyTree, chains_first, chains_last, is_float, matmul, pytree
 from jaxmc.distributions.base import as_shape
@@ -23,11 +24,13 @@ class FittedProposal:
     base: MultivariateStudentT
     space: Space
 
+    @standard_numerics()
     def sample(self, key: jax.Array, sample_shape: int | Shape = ()) -> PyTree:
         shape = as_shape(sample_shape)
         value = chains_first(self.space.constrain(self.base.sample(key, math.prod(shape)).T)[0])
         return jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), value)
 
+    @standard_numerics()
     def log_prob(self, x: PyTree) -> jax.Array:
         first = jax.tree.leaves(x)[0]
         shape = jnp.shape(first)[: jnp.ndim(first) - len(self.space.layout.shapes[0])]
@@ -38,6 +41,7 @@ class FittedProposal:
         return self.space.restrict(value, self.base.log_prob(free.T) - self.space.constrain(free)[1]).reshape(shape)
 
 
+@standard_numerics()
 def fit_proposal(
     key: jax.Array, logdensity: Callable[..., Any], init: Any, *, df: float = 5.0, **options: Any
 ) -> FittedProposal:

@@ -95,6 +95,7 @@ class Finding:
     @staticmethod
     def of(found: Any, value: Any = 0, row: Any = 0) -> "Finding":
         xp = namespace(found, value, row)
+        value = xp.where(found, value, xp.nan_to_num(value))  # a sound run holds no NaN for `jax.debug_nans` to find
         return Finding(xp.asarray(found, bool), xp.asarray(value, "float32"), xp.asarray(row, "int32"))
 
 

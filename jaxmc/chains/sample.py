@@ -32,6 +32,7 @@ from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, is_traced, warn, whole_number
 from jaxmc.core.noise import seed
 from jaxmc.core.positions import make_space
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args, with_args
 from jaxmc.core.tree import PyTree, chains_last
@@ -43,6 +44,7 @@ class _Default(int):
     """A default that `per_chain` may overrule."""
 
 
+@standard_numerics()
 def sample(
     key: jax.Array,
     logdensity: Callable[..., Any] | None,
@@ -134,6 +136,7 @@ def sample(
         return _draw(driver, live, causes, kernel, chains, store, history)
 
 
+@standard_numerics()
 def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, progress: bool | None = None) -> Run:
     """Continue `run` exactly where it stopped. The result holds the new draws only.
 

@@ -15,6 +15,7 @@ from jaxmc.core.errors import happened, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.noise import Noise, seed
 from jaxmc.core.positions import make_space
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.target import Model, trace_density
 from jaxmc.core.traced import as_args
 from jaxmc.core.tree import PyTree, poison, pytree, take_chains, where
@@ -30,6 +31,7 @@ _KEPT = 0.6  # the effective share of the particles that each rise in temperatur
 _MEMORY = 0.25  # the correlation with their resampled selves at which particles have moved enough
 
 
+@standard_numerics()
 def smc(
     key: jax.Array,
     log_likelihood: Callable[..., Any],

@@ -15,6 +15,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxmc.core.errors import is_traced
 from jaxmc.core.lapack import without_blocking
+from jaxmc.core.settings import standard_numerics
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -80,6 +81,7 @@ class Compiled(Generic[P, R]):
     donate: tuple[int, ...] = ()
     serial: bool = False
 
+    @standard_numerics()
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         assert not kwargs
         return self._jit(args)(*args)

@@ -18,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, is_traced
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tree import PyTree, T, is_float, is_inexact, where
 
 MAX_POINTS = 2048
@@ -59,6 +60,7 @@ def _alarm(fn: Probe, traced: dict[int, jax.Array], constants: Any) -> jax.Array
     return influence((traced, constants))  # so that under `vmap` it has the axes that its derivative has
 
 
+@standard_numerics()
 def _alarm_rule(fn: Probe, primals: Any, tangents: Any) -> Any:
     (traced, constants), moving = primals, {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
     found = _jumps(fn, tuple(moving), *stopped(constants))

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jaxmc.core.fingerprint import rule_is_jaxs
 from jaxmc.core.fusion import WORTH_A_LOOP, apart, untiled
+from jaxmc.core.settings import standard_numerics
 
 
 def is_logaddexp(eqn: core.JaxprEqn) -> bool:
@@ -30,6 +31,7 @@ def logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @logaddexp.defjvp
+@standard_numerics()
 def _derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (a, b), ratio = primals, _ratio(*primals)
     larger = 1 / (1 + ratio)  # its share of the sum

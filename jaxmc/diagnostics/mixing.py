@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.errors import is_traced, whole_number
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tree import PyTree, float_type, namespace
 from jaxmc.diagnostics.ranks import Array, normal_scores
 
@@ -130,6 +131,7 @@ def each_series(statistic: Callable[[Series], Array], draws: Array) -> Array:
         return np.array(list(pool.map(one, range(host.shape[-1]))))
 
 
+@standard_numerics()
 def _diagnose(statistic: Callable[[Series], Array], draws: PyTree) -> PyTree:
     def leaf(x: Array) -> jax.Array:
         if np.ndim(x) < 2 or np.size(x) == 0:

@@ -12,6 +12,7 @@ from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import refuse_gradient, stopped
 from jaxmc.core.errors import happened, whole_number
 from jaxmc.core.noise import Noise, Shape, seed
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tree import float_type, is_float
 
 
@@ -32,6 +33,7 @@ class Distribution:
         """The fields as floats of one shape."""
         return tuple(jnp.broadcast_arrays(*as_floats(*vars(self).values())))
 
+    @standard_numerics()
     def sample(self, key: jax.Array, sample_shape: int | Shape = ()) -> jax.Array:
         """Draws with `sample_shape` in front. Invalid parameters raise, or under a trace give NaN (-1 for integers)."""
         draws, valid = _sample(self._arrays(), seed(key), as_shape(sample_shape))
@@ -41,6 +43,7 @@ class Distribution:
             return refuse_gradient(draws, self, _DISCRETE)
         return draws
 
+    @standard_numerics()
     def log_prob(self, x: Any) -> jax.Array:
         """The log-density of each event in `x`: -inf outside the support, and NaN for invalid parameters."""
         return _log_prob(self._arrays(), jnp.asarray(x))

@@ -13,6 +13,7 @@ from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.errors import happened
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.noise import Noise, Shape, seed
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.target import trace_density
 from jaxmc.core.traced import Traced, as_args
 from jaxmc.core.tree import poison, pytree
@@ -53,6 +54,7 @@ class InverseCDF:
     (501.96, True)
     """
 
+    @standard_numerics()
     def __init__(
         self,
         logdensity: Callable[..., Any],
@@ -90,6 +92,7 @@ class InverseCDF:
     def sample(self, key: jax.Array, sample_shape: int | Shape = ()) -> jax.Array:
         return _sample(self._table, seed(key), as_shape(sample_shape))
 
+    @standard_numerics()
     def log_prob(self, x: Any) -> jax.Array:
         x = jnp.asarray(x, self.lower.dtype)
         safe = stopped(self._table.knots[jnp.argmax(self._table.masses)])
@@ -99,6 +102,7 @@ class InverseCDF:
     def cdf(self, x: Any) -> jax.Array:
         return _cdf(self._table, jnp.asarray(x, self.lower.dtype))
 
+    @standard_numerics()
     def quantile(self, p: Any) -> jax.Array:
         p = jnp.asarray(p, self.lower.dtype)
         inner = _quantile(self._table, jnp.where((p > 0) & (p < 1), p, 0.5))

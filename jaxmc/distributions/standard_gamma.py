@@ -9,6 +9,7 @@ import numpy as np
 from jax.scipy.special import digamma
 
 from jaxmc.core.noise import Noise
+from jaxmc.core.settings import standard_numerics
 from jaxmc.distributions.base import until_accepted
 
 
@@ -53,6 +54,7 @@ def _implicit(shape: jax.Array, x: jax.Array) -> jax.Array:
 
 
 @_implicit.defjvp
+@standard_numerics()
 def _implicit_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     x = _implicit(*primals)
     return x, _velocity(primals[0], x) * tangents[0]

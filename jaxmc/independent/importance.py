@@ -10,12 +10,14 @@ from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, whole_number
 from jaxmc.core.noise import Noise, seed
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tree import PyTree, poison
 from jaxmc.diagnostics.pareto import heavy_tailed
 from jaxmc.independent.problem import COARSE, Problem, as_draws, as_lanes
 from jaxmc.independent.weighted import WeightedDraws
 
 
+@standard_numerics()
 def importance_sample(
     key: jax.Array,
     logdensity: Callable[..., Any],

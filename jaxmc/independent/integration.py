@@ -13,6 +13,7 @@ from jaxmc.core.errors import happened, warn, whole_number
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
 from jaxmc.core.noise import Noise, seed
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import PyTree, poison
 from jaxmc.distributions.law import Law, is_distribution
@@ -24,6 +25,7 @@ from jaxmc.independent.points import MAX_SOBOL
 _LEAST_ADAPTIVE = 2**13
 
 
+@standard_numerics()
 def integrate(
     key: jax.Array,
     f: Callable[..., PyTree],
@@ -87,6 +89,7 @@ def integrate(
     return estimate
 
 
+@standard_numerics()
 def volume(
     key: jax.Array, inside: Callable[..., Any], lower: Any, upper: Any, num_points: int, *, args: tuple[Any, ...] = ()
 ) -> Estimate:

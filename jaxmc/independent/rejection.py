@@ -12,6 +12,7 @@ from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.noise import Noise, seed
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.sums import Sum
 from jaxmc.core.tree import PyTree, chains_last, each_result, poison, pytree, where
 from jaxmc.estimate import Estimate
@@ -44,6 +45,7 @@ class AcceptedDraws:
         return refuse_gradient(self.source.positions(), influence(self.source.model), _NO_GRADIENT)
 
     @property
+    @standard_numerics()
     def log_normalizer(self) -> Estimate:
         """The log of the integral of the unnormalised density, from all the proposals. It is differentiable."""
 
@@ -69,6 +71,7 @@ class AcceptedDraws:
         return each_result(fn, self, self.log_bound)
 
 
+@standard_numerics()
 def rejection_sample(
     key: jax.Array,
     logdensity: Callable[..., Any],

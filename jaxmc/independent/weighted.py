@@ -12,6 +12,7 @@ from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import happened, warn, whole_number
 from jaxmc.core.noise import Noise, seed
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tree import PyTree, each_result, poison, pytree, static
 from jaxmc.diagnostics.pareto import pareto_k, pareto_smooth
 from jaxmc.distributions.discrete import Categorical
@@ -48,6 +49,7 @@ class WeightedDraws:
         return refuse_gradient(self._log_weights, (self.causes, influence(self.source.model)), NO_GRADIENT)
 
     @property
+    @standard_numerics()
     def ess(self) -> jax.Array:
         """Kish's effective sample size, (sum w)^2 / sum w^2."""
         return 1 / jnp.sum(jax.nn.softmax(self.log_weights) ** 2, -1)
@@ -62,6 +64,7 @@ class WeightedDraws:
         """The log of the integral of the unnormalised density. It is differentiable."""
         return self._checked(self._each(lambda one: one.source.log_normalizer(one.reliable)))
 
+    @standard_numerics()
     def expectation(
         self, f: Callable[[PyTree], PyTree] | None = None, *, self_normalize: bool = True, smooth: bool = False
     ) -> Estimate:

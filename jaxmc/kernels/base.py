@@ -13,6 +13,7 @@ from jaxmc.core.derivatives import refuse_gradient, stopped
 from jaxmc.core.errors import happened
 from jaxmc.core.noise import Noise, seed
 from jaxmc.core.positions import as_position, make_space
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.space import Space
 from jaxmc.core.target import Model, Target
 from jaxmc.core.traced import as_args
@@ -82,6 +83,7 @@ class Kernel:
     (100,)
     """
 
+    @standard_numerics()
     def init(
         self, key: jax.Array, logdensity: Any, position: PyTree, args: tuple[Any, ...] = (), constraints: PyTree = None
     ) -> State:
@@ -89,6 +91,7 @@ class Kernel:
         position = as_position(position, self.continuous)
         return self.refresh(logdensity, State(position, None, make_space(position, constraints)), args)
 
+    @standard_numerics()
     def refresh(self, logdensity: Any, state: State, args: tuple[Any, ...] = ()) -> State:
         """`state` with its cache recomputed, after the target or `state.position` has changed."""
         inputs = *self._for_one_chain(logdensity, state, args), state
@@ -97,6 +100,7 @@ class Kernel:
             raise ValueError(f"The log-density, or its gradient, is not finite at the position {state.position}.")
         return refuse_gradient(state, inputs, NO_GRADIENT)
 
+    @standard_numerics()
     def step(self, key: jax.Array, logdensity: Any, state: State, args: tuple[Any, ...] = ()) -> tuple[State, Info]:
         """One transition."""
         inputs = *self._for_one_chain(logdensity, state, args), state

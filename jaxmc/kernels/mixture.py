@@ -9,12 +9,14 @@ import jax.numpy as jnp
 
 from jaxmc.core.errors import happened
 from jaxmc.core.noise import Noise
+from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tree import pytree, static, where
 from jaxmc.distributions.discrete import Categorical
 from jaxmc.kernels.base import Kernel, Targets, Values, check_kernel
 from jaxmc.kernels.info import Info
 
 
+@standard_numerics()
 def mixture(kernels: Sequence[Kernel], weights: Any = None) -> Kernel:
     """At each step, each chain uses one of `kernels`, chosen in proportion to `weights`. Each kernel is tuned.
 
