@@ -1,15 +1,10 @@
 """Differentiable, vectorised Monte Carlo samplers in JAX. Start with `sample`."""
 
 from jaxmc import constraints, diagnostics, distributions, extend
-from jaxmc.chains.archive import CheckpointError
-from jaxmc.chains.coupling import Coupling, couple
-from jaxmc.chains.fitting import fit_proposal
-from jaxmc.chains.run import Run
-from jaxmc.chains.sample import resume, sample
-from jaxmc.chains.smc import smc
-from jaxmc.chains.starts import per_chain
-from jaxmc.chains.stores import Moments, moments
-from jaxmc.chains.summary import Summary
+from jaxmc.algorithms.coupling import Coupling, couple
+from jaxmc.algorithms.fitting import fit_proposal
+from jaxmc.algorithms.smc import smc
+from jaxmc.checkpoint.archive import CheckpointError
 from jaxmc.core.errors import SamplingWarning
 from jaxmc.estimate import Estimate, gradient
 from jaxmc.independent.importance import importance_sample
@@ -31,6 +26,11 @@ from jaxmc.kernels.nuts import nuts
 from jaxmc.kernels.random_walk import random_walk
 from jaxmc.kernels.slice import elliptical_slice, slice_sampler
 from jaxmc.kernels.tempering import parallel_tempering
+from jaxmc.mcmc.init import per_chain
+from jaxmc.mcmc.run import Run
+from jaxmc.mcmc.sample import resume, sample
+from jaxmc.mcmc.storage import Moments, moments
+from jaxmc.mcmc.summary import Summary
 
 __all__ = [
     "AcceptedDraws",

@@ -12,12 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.compiled import compiled, platform
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import platform
 from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.groups import Groups
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
-from jaxmc.core.settings import standard_numerics
 from jaxmc.core.target import Model
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, trace
@@ -27,7 +28,7 @@ from jaxmc.core.tree import (
     float_type,
     is_key,
     matmul,
-    poison,
+    nan_where,
     pytree,
     repeat_chains,
     static,
@@ -39,7 +40,7 @@ from jaxmc.estimate import Estimate
 
 @pytree
 class Draws:
-    """Packs shaped `(lane, draw, entry)`. Lanes are dealt into `groups`, and each is cut into `batches` in time.
+    """Packs shaped `(chain, draw, entry)`. Chains are dealt into `groups`, and each is cut into `batches` in time.
 
     Without a `model`, the draws do not respond to any parameter. With `broken`, every estimate is NaN.
     """
@@ -53,7 +54,7 @@ class Draws:
     batches: int = static()
 
     def positions(self) -> PyTree:
-        """Of lanes that hold one draw each."""
+        """Of chains that hold one draw each."""
         return self.layout.unpack([pack[..., 0, :] for pack in self.packs])
 
     @standard_numerics()
@@ -105,16 +106,16 @@ def _integrand(parameters: tuple[Model | None, Traced], still: Any, point: PyTre
     return jnp.where(declared & ~(density > -jnp.inf), jnp.inf, density), f(point)
 
 
-@compiled(brief=True)
+@compiled(quick=True)
 def _some_points(draws: Draws) -> PyTree:
-    lanes, length = draws.packs[0].shape[:2]
-    count = min(MAX_POINTS, lanes * length)
-    lane, time = jnp.arange(count) % lanes, jnp.arange(count) // lanes * (length // math.ceil(count / lanes))
+    chains, length = draws.packs[0].shape[:2]
+    count = min(MAX_POINTS, chains * length)
+    chain, time = jnp.arange(count) % chains, jnp.arange(count) // chains * (length // math.ceil(count / chains))
     if draws.log_weights is not None:
-        best = jnp.unravel_index(draws.log_weights.argmax(), (lanes, length))
-        live = draws.log_weights[lane, time] > -jnp.inf
-        lane, time = jnp.where(live, lane, best[0]), jnp.where(live, time, best[1])
-    return draws.layout.unpack([pack[lane, time] for pack in draws.packs])
+        best = jnp.unravel_index(draws.log_weights.argmax(), (chains, length))
+        live = draws.log_weights[chain, time] > -jnp.inf
+        chain, time = jnp.where(live, chain, best[0]), jnp.where(live, time, best[1])
+    return draws.layout.unpack([pack[chain, time] for pack in draws.packs])
 
 
 @pytree
@@ -130,9 +131,9 @@ class _Sums:
 
 
 def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
-    lanes, length = draws.packs[0].shape[:2]
+    chains, length = draws.packs[0].shape[:2]
     batches = min(draws.batches, length)
-    blocks = batches * math.ceil(length / batches / max(size // lanes, 1))
+    blocks = batches * math.ceil(length / batches / max(size // chains, 1))
     block = math.ceil(length / blocks)
     weighted = draws.log_weights is not None
     log_weights = jnp.zeros((1, 1)) if draws.log_weights is None else draws.log_weights
@@ -147,20 +148,20 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
         return jnp.exp(vanish(logdensity - base)), f.over_chains(points)
 
     def terms(index: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
-        """Which draws of a block count, their weights, and f: all with `(lane, draw)` last."""
+        """Which draws of a block count, their weights, and f: all with `(chain, draw)` last."""
         start, stop = (i * (length // blocks) + jnp.minimum(i, length % blocks) for i in (index, index + 1))
         first = jnp.minimum(start, length - block)
         time = first + jnp.arange(block)
-        counted = jnp.broadcast_to((time >= start) & (time < stop), (lanes, block))
+        counted = jnp.broadcast_to((time >= start) & (time < stop), (chains, block))
         packs = [jax.lax.dynamic_slice_in_dim(pack, first, block, 1) for pack in draws.packs]
         weights = counted.astype(draws.layout.float_type)
         if weighted:
             weights *= jnp.exp(jax.lax.dynamic_slice_in_dim(log_weights, first, block, 1) - top)
             # A draw of no weight may lie where f, or a derivative, is NaN.
             packs = [jnp.where(weights[..., None] > 0, pack, safe) for pack, safe in zip(packs, anchor, strict=True)]
-        points = chains_last(draws.layout.unpack([pack.reshape(lanes * block, -1) for pack in packs]))
+        points = chains_last(draws.layout.unpack([pack.reshape(chains * block, -1) for pack in packs]))
         results = tiling.map(jax.checkpoint(evaluate), points)
-        response, values = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], lanes, block), results)
+        response, values = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], chains, block), results)
         return counted, weights * response, values
 
     _, weights, values = stopped(terms(jnp.int32(0)))
@@ -181,7 +182,7 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
         return (totals, extremes), None
 
     values = jax.tree.map(lambda y: weights * y, values)
-    totals = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-2], batches, lanes), x.dtype), (weights, values, weights))
+    totals = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-2], batches, chains), x.dtype), (weights, values, weights))
     extremes = (jax.tree.map(lambda y: jnp.zeros_like(y.real), values),) * 2 if weighted else None
     # Of one block of equal weights, XLA would work out the sums while compiling, at 10 s for a million.
     indices = jax.lax.optimization_barrier(jnp.arange(blocks, dtype=jnp.int32))
@@ -229,7 +230,7 @@ def _expectation(draws: Draws, f: Traced, size: int, normalize: bool) -> tuple[P
         return tuple((centre + unit * part).astype(centre.dtype) for part in parts)
 
     leaves, structure = jax.tree.flatten(sums.values)
-    pairs = poison(draws.broken, list(map(estimate, leaves, jax.tree.leaves(sums.centre))))
+    pairs = nan_where(draws.broken, list(map(estimate, leaves, jax.tree.leaves(sums.centre))))
     return structure.unflatten(p[0] for p in pairs), structure.unflatten(p[1] for p in pairs), sums.heavy
 
 
@@ -237,4 +238,4 @@ def _expectation(draws: Draws, f: Traced, size: int, normalize: bool) -> tuple[P
 def _log_normalizer(draws: Draws, nothing: Traced, size: int) -> tuple[jax.Array, jax.Array]:
     sums = _sums(draws, nothing, size, False)
     value, replicates = _jackknife(lambda counts, weights: jnp.log(weights / counts), sums.counts, sums.weights)
-    return poison(draws.broken, (sums.log_unit + value, sums.log_unit + replicates))
+    return nan_where(draws.broken, (sums.log_unit + value, sums.log_unit + replicates))

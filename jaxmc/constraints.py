@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.errors import is_traced
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.space import Constraint
 from jaxmc.core.tree import pytree
 

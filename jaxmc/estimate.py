@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.compiled import compiled
-from jaxmc.core.errors import is_traced
-from jaxmc.core.tree import PyTree, pytree
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.tracers import is_traced
+from jaxmc.core.tree import PyTree, namespace, pytree
 
 
 @pytree
@@ -49,15 +49,18 @@ class Estimate:
         return f"Estimate(value={show(self.value, 7)}, stderr={show(self.stderr, 2)}{doubt})"
 
 
-@compiled(brief=True, work=lambda replicates: sum(x.size for x in jax.tree.leaves(replicates)))
-def standard_errors(replicates: PyTree) -> PyTree:
-    def leaf(values: jax.Array) -> jax.Array:
-        deviations = jnp.abs(values - values.mean(0))
-        unit = deviations.max(0)  # so that squares neither overflow nor vanish
-        scaled = deviations / jnp.where(unit > 0, unit, 1)
-        return unit * jnp.sqrt(jnp.mean(scaled**2, 0) / (len(values) - 1))
+def standard_error(replicates: Any) -> Any:
+    """Of the mean of independent estimates, on the leading axis of a NumPy or JAX array. All error bars come here."""
+    xp = namespace(replicates)
+    deviations = xp.abs(replicates - replicates.mean(0))
+    unit = deviations.max(0)  # so that squares neither overflow nor vanish
+    scaled = deviations / xp.where(unit > 0, unit, 1)
+    return unit * xp.sqrt(xp.mean(scaled**2, 0) / (len(replicates) - 1))
 
-    return jax.tree.map(leaf, replicates)
+
+@compiled(quick=True)
+def standard_errors(replicates: PyTree) -> PyTree:
+    return jax.tree.map(standard_error, replicates)
 
 
 def gradient(fn: Callable[..., Estimate], argnums: int = 0) -> Callable[..., Estimate]:

@@ -1,15 +1,10 @@
 import gc
-import os
 
 import jax
 import pytest
 from hypothesis import settings
 
-from jaxmc.core import compiled
-
-# Nearly all of the suite's time is compilation, of programs that then run once.
-_QUICK = [f"--{name}={str(value).lower()}" for name, value in compiled._BRIEF.items() if name not in compiled._HOT]
-os.environ["XLA_FLAGS"] = " ".join([*_QUICK, os.environ.get("XLA_FLAGS", "")])
+from jaxmc._backend import compiled
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,6 +20,13 @@ def release_executables():
     yield
     compiled._jitted.cache_clear()
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request, monkeypatch):
+    """Nearly all of the suite's time is compilation, of programs that then run once. The mark `as_users` opts out."""
+    if not request.node.get_closest_marker("as_users"):
+        monkeypatch.setattr(compiled, "FAST_CODE", compiled.FAST_CODE | compiled.QUICK_COMPILATION)
 
 
 @pytest.fixture

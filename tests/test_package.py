@@ -1,25 +1,18 @@
 import ast
+import re
 import subprocess
 import sys
 
 import pytest
 
+from jaxmc.extend import Kernel
 from tests.helpers import ROOT
 
 LAYERS = [
-    "core",
-    "estimate",
-    "constraints",
-    "distributions",
-    "diagnostics",
-    "averages",
-    "tuning",
-    "kernels",
-    "extend",
-    "independent",
-    "chains",
-    "interop",
+    *("_backend", "core", "random", "estimate", "constraints", "distributions", "diagnostics", "averages", "tuning"),
+    *("kernels", "extend", "independent", "convergence", "checkpoint", "mcmc", "algorithms", "interop"),
 ]
+BEHIND_THE_SEAM = r"jax\.extend\b|\.jaxpr\b|make_jaxpr|compiler_options|xla_|__version_info__|concurrent|threading"
 
 
 def imports(tree):
@@ -35,13 +28,22 @@ def test_imports_point_down_and_use_no_private_jax():
     for path in (ROOT / "jaxmc").rglob("*.py"):
         layer, tree = path.relative_to(ROOT / "jaxmc").parts[0].removesuffix(".py"), ast.parse(path.read_text())
         for node, module in imports(tree):
-            assert "._" not in module, path
+            assert "._" not in module.removeprefix("jaxmc._"), path
             if module.startswith("jaxmc.") and layer != "__init__":
                 other = module.split(".")[1]
                 assert LAYERS.index(other) <= LAYERS.index(layer) or (other == "interop" and node not in tree.body), (
                     path,
                     module,
                 )
+
+
+def test_only_the_backend_reads_jaxprs_sets_compiler_options_starts_threads_or_tests_jaxs_version():
+    for path in (ROOT / "jaxmc").rglob("*.py"):
+        assert "_backend" in path.parts or not re.search(BEHIND_THE_SEAM, path.read_text()), path
+
+
+def test_the_kernel_contract_is_small():
+    assert len([name for name, x in vars(Kernel).items() if callable(x) and not name.startswith("_")]) == 13
 
 
 @pytest.mark.core

@@ -1,1 +1,1 @@
-"""What every sampler stands on: pytrees, random bits, traced functions and targets."""
+"""What every sampler stands on: pytrees, spaces, traced functions and targets."""

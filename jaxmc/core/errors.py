@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmc._backend.tracers import is_traced
+
 
 class SamplingWarning(UserWarning):
     """A result was returned, but it should not be trusted. The message says why, and what to do.
@@ -16,10 +18,6 @@ class SamplingWarning(UserWarning):
     >>> with warnings.catch_warnings():
     ...     warnings.simplefilter("error", jaxmc.SamplingWarning)  # make such results fatal
     """
-
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def happened(flag: Any) -> bool:

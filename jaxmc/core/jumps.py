@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmc.core.compiled import compiled
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.derivatives import influence, stopped
-from jaxmc.core.errors import happened, is_traced
-from jaxmc.core.settings import standard_numerics
+from jaxmc.core.errors import happened
 from jaxmc.core.tree import PyTree, T, is_float, is_inexact, where
 
 MAX_POINTS = 2048
@@ -99,7 +100,7 @@ def _shifted(parameters: T, steps: dict[int, Any], shift: Any) -> T:
     )
 
 
-@compiled(brief=True, static=(0, 1))
+@compiled(quick=True, static=(0, 1))
 def _jumps(fn: Probe, moving: tuple[int, ...], parameters: PyTree, points: PyTree) -> jax.Array:
     """The parameters move by a share of their own size, and again by that share of the points' spread."""
     spread = jnp.min(jnp.stack([jnp.std(x, 0).mean() for x in jax.tree.leaves(points) if is_float(x)]))

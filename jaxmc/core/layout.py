@@ -32,6 +32,10 @@ class Layout:
     def example(self) -> PyTree:
         return self.structure.unflatten(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
 
+    def numbered(self) -> PyTree:
+        """The tree, with each leaf's number in its place."""
+        return self.structure.unflatten(range(len(self.names)))
+
     @functools.cached_property
     def real(self) -> "Layout":
         """The layout of the leaves' `real_parts`."""

@@ -1,19 +1,19 @@
 """Turning what a user wrote as a position, and as its constraints, into arrays and a `Space`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.errors import is_traced
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.layout import Layout, leaf_name
 from jaxmc.core.space import Constraint, Space
 from jaxmc.core.tree import PyTree, is_float, is_key
 
 
-def as_position(position: PyTree, continuous: Callable[[PyTree], set[int]]) -> PyTree:
+def as_position(position: PyTree, continuous: Callable[[PyTree], Collection[int]]) -> PyTree:
     """`position` with arrays for leaves. `continuous`, given its tree of leaf numbers, says which must be floats."""
     pairs, structure = jax.tree.flatten_with_path(position, is_leaf=_is_plain)
     if not pairs:
@@ -76,7 +76,7 @@ def make_space(position: PyTree, constraints: PyTree = None) -> Space:
                 f"{constraint!r}. Write, for example, constraints={{'sigma': jaxmc.constraints.positive}}."
             )
 
-    assign(constraints, layout.structure.unflatten(range(len(found))))
+    assign(constraints, layout.numbered())
     for constraint, name, shape, dtype in zip(found, layout.names, layout.shapes, layout.dtypes, strict=True):
         if constraint is not None:
             if not jnp.issubdtype(dtype, jnp.floating):

@@ -106,10 +106,6 @@ class Space:
             if coordinate < span.stop
         )
 
-    def numbered(self) -> PyTree:
-        """The position's tree, with each leaf's number in its place."""
-        return self.layout.structure.unflatten(range(len(self.constraints)))
-
     def part(self, numbered: PyTree) -> "Part":
         """The leaves whose numbers `numbered` holds, arranged as they are there."""
         members, structure = jax.tree.flatten(numbered)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.compiled import platform
+from jaxmc._backend.tracers import platform
 from jaxmc.core.space import Part, Space
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, trace
@@ -99,11 +99,12 @@ class Model:
     tiling: Tiling = static()
 
     @staticmethod
-    def of(logdensity: Any, space: Space, args: tuple[Any, ...], shards: int = 1) -> "Model":
-        if logdensity is None:
-            return Model(None, space, Tiling(None, shards))
-        density = trace_density(logdensity, space.layout.example(), args)
-        return Model(density, space, Tiling.of(density.width, space.layout.size, platform(density), shards))
+    def of(logdensity: Any, space: Space, args: tuple[Any, ...]) -> "Model":
+        density = None if logdensity is None else trace_density(logdensity, space.layout.example(), args)
+        return Model(density, space, Tiling()).tiled_for(platform(density))
+
+    def tiled_for(self, platform: str, shards: int = 1) -> "Model":
+        return Model(self.density, self.space, Tiling.of(self.width, self.space.layout.size, platform, shards))
 
     @property
     def width(self) -> int:

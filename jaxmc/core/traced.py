@@ -11,51 +11,26 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from jaxmc.core.batching import evaluate_for_chains, with_chains
-from jaxmc.core.census import Census
-from jaxmc.core.fingerprint import describe, fingerprint, has_own_rules
-from jaxmc.core.jaxprs import rewritten
-from jaxmc.core.overflow import may_overflow
-from jaxmc.core.primitives import INTERPRETABLE
-from jaxmc.core.tree import PyTree, count_chains, is_inexact, over_chains, pytree, static
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """A jaxpr of (constants, args, inputs), compared by what it computes."""
-
-    jaxpr: core.ClosedJaxpr = dataclasses.field(compare=False, repr=False)
-    code: Hashable = dataclasses.field(hash=False, repr=False)
-    digest: int
-    args_structure: Hashable
-    output: Any = dataclasses.field(compare=False, repr=False)  # a tree of shapes and dtypes
-    structures: Hashable
-    census: Census
-    fixed_ints: bool  # whether Python ints in args are part of the code, and not inputs
+from jaxmc._backend.program import Program
+from jaxmc.core.tree import PyTree, is_inexact, pytree, static
 
 
 @pytree
 class Traced:
-    constants: tuple[jax.Array, ...]
-    args: tuple[jax.Array, ...]
+    constants: tuple[jax.Array, ...]  # what the function closes over
+    args: tuple[jax.Array, ...]  # the numbers and arrays in the user's `args`
     program: Program = static()
+    args_structure: Hashable = static()  # everything else in `args`, or None if the function takes none
+    fixed_ints: bool = static()  # whether Python ints in `args` are part of the program, and not among the numbers
 
     def __call__(self, *inputs: PyTree) -> Any:
-        results = core.jaxpr_as_fun(self.program.jaxpr)(*self.constants, *self.args, *jax.tree.leaves(inputs))
-        return jax.tree.unflatten(jax.tree.structure(self.output), results)
+        return self.program((*self.constants, *self.args), jax.tree.leaves(inputs))
 
     def over_chains(self, *inputs: PyTree) -> Any:
         """The results for all chains, which lie on the last axis of every input."""
-        if not self.program.census.primitives <= INTERPRETABLE:
-            return over_chains(self)(*inputs)
-        chains, (outputs, structure) = count_chains(inputs), jax.tree.flatten(self.output)
-        values = [(x, False) for x in (*self.constants, *self.args)] + [(x, True) for x in jax.tree.leaves(inputs)]
-        results = evaluate_for_chains(self.program.jaxpr, values, chains)
-        return structure.unflatten(with_chains(x, like.shape, chains) for x, like in zip(results, outputs, strict=True))
+        return self.program.over_chains((*self.constants, *self.args), jax.tree.leaves(inputs))
 
     @property
     def output(self) -> PyTree:
@@ -64,14 +39,14 @@ class Traced:
     @property
     def width(self) -> int:
         """The number of elements in the largest array that is computed from the inputs."""
-        return self.program.census.width
+        return self.program.width
 
     def with_args(self, args: tuple[Any, ...]) -> "Traced":
         """The same function of new `args`, which must be shaped like the old."""
-        if self.program.args_structure is None:
+        if self.args_structure is None:
             return self
-        arrays, structure, _ = _split(args, self.program.fixed_ints)
-        alike = structure == self.program.args_structure and all(
+        arrays, structure, _ = _split(args, self.fixed_ints)
+        alike = structure == self.args_structure and all(
             new.shape == old.shape and (new.dtype == old.dtype or is_inexact(old))
             for new, old in zip(arrays, self.args, strict=True)
         )
@@ -87,10 +62,9 @@ class Traced:
         return dataclasses.replace(self, args=tuple(cast))
 
     def _may_overflow(self, args: tuple[Any, ...]) -> bool:
-        given = [leaf for leaf in jax.tree.leaves(args) if _is_input(leaf, self.program.fixed_ints)]
-        bounds = [None] * len(self.constants) + [abs(leaf) if type(leaf) is int else None for leaf in given]
-        jaxpr = self.program.jaxpr.jaxpr
-        return any(bounds) and may_overflow(jaxpr, bounds + [None] * (len(jaxpr.invars) - len(bounds)))
+        given = [leaf for leaf in jax.tree.leaves(args) if _is_input(leaf, self.fixed_ints)]
+        sizes = [abs(leaf) if type(leaf) is int else None for leaf in given]
+        return self.program.may_overflow([*[None] * len(self.constants), *sizes])
 
 
 def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None = None) -> Traced:
@@ -109,28 +83,8 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
 def _trace(fn: Callable[..., Any], inputs: PyTree, args: tuple[Any, ...] | None, fixed_ints: bool) -> Traced:
     inputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)
     arrays, structure, rebuild = _split(args or (), fixed_ints)
-    chosen = jax.config.jax_default_matmul_precision
-    with contextlib.nullcontext() if chosen else jax.default_matmul_precision("highest"):
-        closed, output = jax.make_jaxpr(lambda a, x: fn(*x, *rebuild(a)), return_shape=True)(arrays, inputs)
-        constants = tuple(map(_own, closed.consts))
-        # A `jit` inside the function holds constants of its own, which may be views of the user's arrays.
-        closed = rewritten(closed, constant=lambda x: x if isinstance(x, jax.Array) else np.array(x))
-        # Trace again with the constants as arguments. JAX reuses its conversion of a NumPy array for as long as a
-        # jaxpr holds it, which would hide a later change in place.
-        leaves = (*arrays, *jax.tree.leaves(inputs))
-        jaxpr = (
-            jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(closed.jaxpr, c, *x))(constants, leaves)
-            if constants
-            else closed
-        )
-        rules, in_rules = _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else (None, frozenset())
-    code, census = (fingerprint(jaxpr.jaxpr), rules), Census.of(jaxpr.jaxpr, len(constants) + len(arrays))
-    census = dataclasses.replace(census, primitives=census.primitives | in_rules)
-    structures = jax.tree.structure(inputs), jax.tree.structure(output)
-    program = Program(
-        jaxpr, code, hash(code), None if args is None else structure, output, structures, census, fixed_ints
-    )
-    return Traced(constants, arrays, program)
+    program, constants = Program.of(lambda a, x: fn(*x, *rebuild(a)), arrays, inputs, _own)
+    return Traced(constants, arrays, program, None if args is None else structure, fixed_ints)
 
 
 def is_function(node: Any) -> bool:
@@ -186,17 +140,3 @@ def _own(value: Any) -> jax.Array:
             f"An integer array does not fit in {owned.dtype}. Pass it as floats, or turn on jax_enable_x64."
         )
     return owned
-
-
-def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, frozenset[str]]:
-    """The fingerprint of the jaxpr's derivative, which shows what its custom rules do, and its primitives."""
-
-    def pulled_back(*inputs: jax.Array) -> Any:
-        outputs, pull = jax.vjp(lambda *x: [y for y in core.jaxpr_as_fun(jaxpr)(*x) if is_inexact(y)], *inputs)
-        return [y for y in pull([jnp.ones_like(y) for y in outputs]) if y.dtype != jax.dtypes.float0]
-
-    try:
-        derivative = jax.make_jaxpr(pulled_back)(*jaxpr.in_avals)
-    except (ValueError, TypeError, NotImplementedError):
-        return object(), frozenset({"unknown"})
-    return describe(derivative), Census.of(derivative.jaxpr).primitives

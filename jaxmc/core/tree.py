@@ -137,7 +137,7 @@ def float_type(*values: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32)
 
 
-def poison(broken: jax.Array, tree: T) -> T:
+def nan_where(broken: jax.Array, tree: T) -> T:
     """Make every floating leaf NaN where `broken`, and its derivatives too."""
 
     def leaf(x: jax.Array) -> jax.Array:

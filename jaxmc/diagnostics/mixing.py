@@ -6,16 +6,18 @@ A diagnostic that cannot be computed is NaN: for draws that are constant or not 
 import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.errors import is_traced, whole_number
-from jaxmc.core.settings import standard_numerics
+from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.thread_pool import parallel_map
+from jaxmc._backend.tracers import is_traced
+from jaxmc.core.errors import whole_number
 from jaxmc.core.tree import PyTree, float_type, namespace
+from jaxmc.diagnostics import scale_reduction
 from jaxmc.diagnostics.ranks import Array, normal_scores
 
 
@@ -127,8 +129,7 @@ def each_series(statistic: Callable[[Series], Array], draws: Array) -> Array:
         with np.errstate(all="ignore"):
             return statistic(Series(np.ascontiguousarray(host[..., entry], dtype)))
 
-    with ThreadPoolExecutor(None if host[..., 0].size > 2**14 else 1) as pool:
-        return np.array(list(pool.map(one, range(host.shape[-1]))))
+    return np.array(parallel_map(one, range(host.shape[-1]), None if host[..., 0].size > 2**14 else 1))
 
 
 @standard_numerics()
@@ -148,22 +149,11 @@ def _halves(x: Array) -> Array:
 
 def _split_rhat(x: Array) -> Array:
     x = _halves(x)
-    return (1 - 1 / x.shape[1] + x.mean(1).var(ddof=1) / x.var(1, ddof=1).mean()) ** 0.5
+    return scale_reduction.split_rhat(x.mean(1).var(ddof=1), x.var(1, ddof=1).mean(), x.shape[1])
 
 
 def _nested(x: Array, groups: np.ndarray) -> Array:
-    xp = namespace(x)
-    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-
-    def total(values: Array) -> Array:
-        return xp.bincount(groups, values, minlength=len(sizes))
-
-    chain_means = x.mean(1)
-    means = total(chain_means) / sizes
-    within = total((chain_means - means[groups]) ** 2) / np.maximum(sizes - 1, 1)
-    if x.shape[1] > 1:
-        within += total(x.var(1, ddof=1)) / sizes
-    return (1 + means.var(ddof=1) / within.mean()) ** 0.5
+    return scale_reduction.nested_rhat(x.mean(1), x.var(1, ddof=min(x.shape[1] - 1, 1)), groups)
 
 
 def _ess(x: Array) -> Array:

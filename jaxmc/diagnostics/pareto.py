@@ -8,7 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.compiled import compiled
+from jaxmc._backend.compiled import compiled
 
 
 def pareto_k(log_weights: jax.Array) -> jax.Array:
@@ -43,7 +43,7 @@ def tail_length(size: int) -> int:
     return math.ceil(min(size / 5, 3 * math.sqrt(size)))
 
 
-@compiled(brief=True)
+@compiled(quick=True)
 def _smooth(log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     if log_weights.ndim != 1:
         raise ValueError(f"log_weights must be a vector, not of shape {log_weights.shape}.")

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.normal import beyond_which
 from jaxmc.core.tree import namespace
+from jaxmc.random.normal import beyond_which
 
 Array = Any
 

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise, below
 from jaxmc.core.tree import pytree
+from jaxmc.random.noise import Noise, below
 
 
 def as_counts(probabilities: jax.Array) -> jax.Array:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.compiled import compiled
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.core.derivatives import refuse_gradient, stopped
 from jaxmc.core.errors import happened, whole_number
-from jaxmc.core.noise import Noise, Shape, seed
-from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tree import float_type, is_float
+from jaxmc.random.noise import Noise, Shape, seed
 
 
 class Distribution:
@@ -68,9 +68,9 @@ def _log_prob(distribution: Distribution, x: jax.Array) -> jax.Array:
 
 
 @compiled(static=(2,))
-def _sample(distribution: Distribution, words: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+def _sample(distribution: Distribution, key_bits: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
     parameters = (stopped(distribution) if distribution.discrete else distribution).parameters()
-    draws = distribution.draw(Noise.of(words, math.prod(shape)), *(p[..., None] for p in parameters))
+    draws = distribution.draw(Noise.of(key_bits, math.prod(shape)), *(p[..., None] for p in parameters))
     valid = distribution.valid(*parameters)
     invalid = jnp.nan if is_float(draws) else -1
     draws = jnp.where(

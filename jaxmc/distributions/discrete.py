@@ -8,11 +8,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.alias import AliasTable, as_counts
 from jaxmc.distributions.base import Distribution, as_floats, supported, until_accepted
 from jaxmc.distributions.special import log_poisson
+from jaxmc.random.noise import Noise
 
 
 class ByLogits(Distribution):

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.base import Distribution, positive, supported
+from jaxmc.random.noise import Noise
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln, xlog1py, xlogy
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.base import Distribution, positive, supported
 from jaxmc.distributions.elementary import clamp
 from jaxmc.distributions.special import log_poisson
 from jaxmc.distributions.standard_gamma import log_standard_gamma, standard_gamma
+from jaxmc.random.noise import Noise
 
 
 @pytree
@@ -148,14 +148,14 @@ class StudentT(Distribution):
 
     @staticmethod
     def draw(noise: Noise, df: jax.Array, loc: jax.Array, scale: jax.Array) -> jax.Array:
-        return loc + scale * noise.normal(df.shape[:-1], df.dtype) * t_stretch(noise, df)
+        return loc + scale * noise.normal(df.shape[:-1], df.dtype) * t_scale(noise, df)
 
     @staticmethod
     def density(x: jax.Array, df: jax.Array, loc: jax.Array, scale: jax.Array) -> jax.Array:
         return t_density(((x - loc) / scale) ** 2, df, 1) - jnp.log(scale)
 
 
-def t_stretch(noise: Noise, df: jax.Array) -> jax.Array:
+def t_scale(noise: Noise, df: jax.Array) -> jax.Array:
     """The random factor that turns a normal into a t."""
     return jax.lax.rsqrt(Gamma.draw(noise, df / 2, df / 2))
 

@@ -8,18 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.compiled import compiled
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.errors import happened
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
-from jaxmc.core.noise import Noise, Shape, seed
-from jaxmc.core.settings import standard_numerics
 from jaxmc.core.target import trace_density
 from jaxmc.core.traced import Traced, as_args
-from jaxmc.core.tree import poison, pytree
+from jaxmc.core.tree import nan_where, pytree
 from jaxmc.distributions.alias import AliasTable, as_counts
 from jaxmc.distributions.base import as_floats, as_shape, supported
 from jaxmc.distributions.mesh import find_knots, log_mass_beyond
+from jaxmc.random.noise import Noise, Shape, seed
 
 
 @pytree
@@ -148,12 +148,12 @@ def _moved(parts: Any, still: Any, x: jax.Array) -> tuple[jax.Array, None]:
     return parts[0](_follow(x, parts[1], parts[2], still[1:])), None
 
 
-@compiled(brief=True)
+@compiled(quick=True)
 def _search(density: Traced, lower: jax.Array, upper: jax.Array) -> tuple[jax.Array, jax.Array]:
     return find_knots(functools.partial(_evaluate, density), lower, upper)
 
 
-@compiled(brief=True)
+@compiled(quick=True)
 def _tabulate(
     density: Traced, lower: jax.Array, upper: jax.Array, knots: jax.Array, log_error: Any, tolerance: Any
 ) -> Table:
@@ -180,7 +180,7 @@ def _tabulate(
     unit = 1 / stopped(jnp.where(ends > 1e-18, ends, 1))  # so that powers of it in derivatives stay in range
     tilts = 0.9999 * ((p[2] - p[0]) * unit) / jnp.where(ends > 1e-18, ends * unit, 1)
     table = _follow(knots, lower, upper, still), masses, tilts, _before(masses), top + jnp.log(total * stretch)
-    return Table(*poison(~(error <= tolerance), table), error)
+    return Table(*nan_where(~(error <= tolerance), table), error)
 
 
 def _before(masses: jax.Array) -> jax.Array:
@@ -190,15 +190,15 @@ def _before(masses: jax.Array) -> jax.Array:
 
 
 @compiled(static=(2,))
-def _sample(table: Table, words: jax.Array, shape: Shape) -> jax.Array:
+def _sample(table: Table, key_bits: jax.Array, shape: Shape) -> jax.Array:
     # The cell and the share within it come from separate bits, so that both tails are resolved beyond 1e-7.
-    noise = Noise.of(words, math.prod(shape))
+    noise = Noise.of(key_bits, math.prod(shape))
     cell = AliasTable.of(as_counts(stopped(table.masses))).draw(noise["cell"])
     share, mass = noise["share"].uniform((), table.knots.dtype), table.masses[cell]
     return table.place(cell, share + vanish((share * stopped(mass) - vanish(table.below)[cell]) / mass)).reshape(shape)
 
 
-@compiled(brief=True)
+@compiled(quick=True)
 def _quantile(table: Table, p: jax.Array) -> jax.Array:
     occupied = jax.lax.cummax(jnp.where(table.masses > 0, jnp.arange(len(table.masses)), 0))
     cell = occupied[jnp.searchsorted(table.below, p, side="right") - 1]
@@ -206,7 +206,7 @@ def _quantile(table: Table, p: jax.Array) -> jax.Array:
     return table.place(cell, jnp.clip(stopped(share), 0, 1) + vanish(share))
 
 
-@compiled(brief=True)
+@compiled(quick=True)
 def _cdf(table: Table, x: jax.Array) -> jax.Array:
     inside = (x >= table.knots[0]) & (x < table.knots[-1])
     safe = jnp.where(inside, x, table.knots[0])

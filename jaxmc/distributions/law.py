@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.layout import Layout
-from jaxmc.core.noise import Noise
 from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, all_per_chain, finite_chains, float_type, is_float, is_key, pytree, static
 from jaxmc.distributions.base import Distribution
+from jaxmc.random.noise import Noise
 
 KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 

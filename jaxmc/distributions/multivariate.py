@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.tree import matmul, pytree
 from jaxmc.distributions.base import Distribution, as_floats, positive
 from jaxmc.distributions.elementary import LOG_ROOT_TWO_PI
-from jaxmc.distributions.gamma import t_density, t_stretch
+from jaxmc.distributions.gamma import t_density, t_scale
+from jaxmc.random.noise import Noise
 
 
 @pytree
@@ -65,7 +65,7 @@ class MultivariateStudentT(Distribution):
 
     @staticmethod
     def draw(noise: Noise, df: jax.Array, loc: jax.Array, factor: jax.Array) -> jax.Array:
-        return loc + _correlated(noise, factor) * t_stretch(noise, df)[..., None, :]
+        return loc + _correlated(noise, factor) * t_scale(noise, df)[..., None, :]
 
     @staticmethod
     def density(x: jax.Array, df: jax.Array, loc: jax.Array, factor: jax.Array) -> jax.Array:

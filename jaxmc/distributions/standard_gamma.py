@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import digamma
 
-from jaxmc.core.noise import Noise
-from jaxmc.core.settings import standard_numerics
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.distributions.base import until_accepted
+from jaxmc.random.noise import Noise
 
 
 def standard_gamma(noise: Noise, shape: jax.Array) -> tuple[jax.Array, jax.Array]:

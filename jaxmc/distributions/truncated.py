@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import log_ndtr, ndtri
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.base import Distribution, positive, supported
 from jaxmc.distributions.elementary import LOG_ROOT_TWO_PI, Normal, clamp
+from jaxmc.random.noise import Noise
 
 _FAR = 1e15  # stands in for an infinite bound
 

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.compiled import compiled
 from jaxmc.averages import any_heavy
-from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import stopped
-from jaxmc.core.noise import Noise
 from jaxmc.core.sums import Sum
-from jaxmc.core.tree import PyTree, all_per_chain, poison
+from jaxmc.core.tree import PyTree, all_per_chain, nan_where
 from jaxmc.estimate import Estimate, standard_errors
 from jaxmc.independent import vegas
 from jaxmc.independent.integrand import Integrand
 from jaxmc.independent.points import random_block, sobol_block
+from jaxmc.random.noise import Noise
 
 ROUNDS = 12  # of adaptation
 
@@ -30,9 +30,9 @@ def _mapped(integrand: Integrand, edges: jax.Array | None, u: jax.Array) -> PyTr
 
 
 @compiled(static=(2, 3))
-def adapt(integrand: Integrand, words: jax.Array, size: int, compare: bool) -> jax.Array:
+def adapt(integrand: Integrand, key_bits: jax.Array, size: int, compare: bool) -> jax.Array:
     """The edges of a VEGAS map, or if asked to `compare`, zeros, for no map, where that does as well."""
-    noise, dimension, dtype = Noise.of(words, 1)["adapt"], integrand.dimension, integrand.lower.dtype
+    noise, dimension, dtype = Noise.of(key_bits, 1)["adapt"], integrand.dimension, integrand.lower.dtype
     even = vegas.even_edges(dimension, min(max(size // 32, 8), 256), dtype)
 
     def points(turn: jax.Array, replicates: int) -> jax.Array:
@@ -59,10 +59,17 @@ def adapt(integrand: Integrand, words: jax.Array, size: int, compare: bool) -> j
 
 @compiled(static=(4, 5, 6, 7))
 def stream(
-    integrand: Integrand, edges: Any, law: Any, words: jax.Array, replicates: int, length: int, size: int, sobol: bool
+    integrand: Integrand,
+    edges: Any,
+    law: Any,
+    key_bits: jax.Array,
+    replicates: int,
+    length: int,
+    size: int,
+    sobol: bool,
 ) -> Estimate:
     """From `replicates` of `length` points each, `size` at a time."""
-    noise = Noise.of(words, replicates * size)["estimate"]
+    noise = Noise.of(key_bits, replicates * size)["estimate"]
     draw = functools.partial(sobol_block, length=length) if sobol else random_block
 
     @jax.checkpoint
@@ -107,5 +114,5 @@ def stream(
 
     stderr = list(map(error, *stopped((parts, value, largest))))
     broken = ~jnp.all(integrand.lower <= integrand.upper)
-    value, stderr, parts = (structure.unflatten(poison(broken, x)) for x in (value, stderr, parts))
+    value, stderr, parts = (structure.unflatten(nan_where(broken, x)) for x in (value, stderr, parts))
     return Estimate(value, stderr, parts, reliable & ~broken)

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.tree import is_float, take_chains, where
 from jaxmc.independent.problem import Problem
+from jaxmc.random.noise import Noise
 
 _PILOT, _CLIMBERS, _STEPS = 4096, 32, 200
 

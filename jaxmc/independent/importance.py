@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.compiled import compiled
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, whole_number
-from jaxmc.core.noise import Noise, seed
-from jaxmc.core.settings import standard_numerics
-from jaxmc.core.tree import PyTree, poison
+from jaxmc.core.tree import PyTree, nan_where
 from jaxmc.diagnostics.pareto import heavy_tailed
-from jaxmc.independent.problem import COARSE, Problem, as_draws, as_lanes
+from jaxmc.independent.problem import COARSE, Problem, as_draws, as_packs
 from jaxmc.independent.weighted import WeightedDraws
+from jaxmc.random.noise import Noise, seed
 
 
 @standard_numerics()
@@ -51,11 +51,11 @@ def importance_sample(
 
 
 @compiled(static=(2,))
-def _draw(problem: Problem, words: jax.Array, count: int) -> Any:
-    points, sound = problem.law.draw(Noise.of(words, count))
+def _draw(problem: Problem, key_bits: jax.Array, count: int) -> Any:
+    points, sound = problem.law.draw(Noise.of(key_bits, count))
     log_weights = problem.log_ratio(points)[0]
     coarse = problem.coarse(points, log_weights)
     broken = ~jnp.isfinite(log_weights.max()) | ~sound.all() | coarse
     weights = jnp.exp(log_weights - log_weights.max())
     reliable = ~broken & ~heavy_tailed(weights, jnp.linalg.norm(weights), 0.5)
-    return *poison(broken, (as_lanes(problem.model, points), log_weights[:, None])), broken, coarse, reliable
+    return *nan_where(broken, (as_packs(problem.model, points), log_weights[:, None])), broken, coarse, reliable

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import as_float_tree
-from jaxmc.core.errors import happened, is_traced
+from jaxmc.core.errors import happened
 from jaxmc.core.traced import Traced, as_args, trace
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.distributions.base import as_floats

@@ -7,20 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.compiled import compiled, platform
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import platform
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import happened, warn, whole_number
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
-from jaxmc.core.noise import Noise, seed
-from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tiles import power_of_two
-from jaxmc.core.tree import PyTree, poison
+from jaxmc.core.tree import PyTree, nan_where
 from jaxmc.distributions.law import Law, is_distribution
 from jaxmc.estimate import Estimate
 from jaxmc.independent.cubature import ROUNDS, adapt, stream
 from jaxmc.independent.integrand import Integrand
 from jaxmc.independent.points import MAX_SOBOL
+from jaxmc.random.noise import Noise, seed
 
 _LEAST_ADAPTIVE = 2**13
 
@@ -46,7 +47,7 @@ def integrate(
     >>> round(float(gauss.value), 2)
     3.14
     """
-    integrand, words, budget = (
+    integrand, key_bits, budget = (
         Integrand.of(f, lower, upper, args),
         seed(key),
         whole_number("num_points", num_points, 16),
@@ -62,7 +63,7 @@ def integrate(
     sobol = law is None and method != "plain" and (integrand.dimension <= MAX_SOBOL or method == "sobol")
     if sobol and (method == "vegas" or (method == "auto" and budget >= _LEAST_ADAPTIVE)):
         size = power_of_two(min(whole_number("num_points for VEGAS", budget, 1024) // 60, max(64 * room, 256), 2**17))
-        edges = adapt(stopped(integrand), words, size, method == "auto")
+        edges = adapt(stopped(integrand), key_bits, size, method == "auto")
         budget -= size * (ROUNDS + 2 * (method == "auto"))
 
     replicates = min(64, budget)
@@ -70,17 +71,17 @@ def integrate(
     if sobol:
         length = min(power_of_two(budget // 16), 2**28)
         replicates = budget // length
-    alarm = jump_alarm(_at_one, integrand, lambda: _probes(words, integrand.dimension, integrand.lower.dtype))
+    alarm = jump_alarm(_at_one, integrand, lambda: _probes(key_bits, integrand.dimension, integrand.lower.dtype))
     size = min(power_of_two(max(room // replicates, 8)), power_of_two(length))
-    estimate = alarmed(stream(integrand, edges, law, words, replicates, length, size, sobol), alarm)
+    estimate = alarmed(stream(integrand, edges, law, key_bits, replicates, length, size, sobol), alarm)
     if law is not None:
-        missed = _uncovered(stopped(integrand), law, words)
+        missed = _uncovered(stopped(integrand), law, key_bits)
         if happened(missed):
             raise ValueError(
                 "The distribution given as method has no density where the integrand is not zero. Use one that covers "
                 "the limits."
             )
-        estimate = dataclasses.replace(poison(missed, estimate), reliable=estimate.reliable & ~missed)
+        estimate = dataclasses.replace(nan_where(missed, estimate), reliable=estimate.reliable & ~missed)
     if happened(~estimate.reliable):
         warn(
             "This integral is unreliable: the integrand was not finite, or zero at every point, or a few points "
@@ -127,14 +128,14 @@ def _at_one(integrand: Integrand, still: Integrand, u: jax.Array) -> PyTree:
     return None, integrand.on_cube(u[:, None])
 
 
-@compiled(brief=True, static=(1, 2))
-def _probes(words: jax.Array, dimension: int, dtype: Any) -> jax.Array:
-    return Noise.of(words, dimension)["probe"].uniform((MAX_POINTS,), dtype)
+@compiled(quick=True, static=(1, 2))
+def _probes(key_bits: jax.Array, dimension: int, dtype: Any) -> jax.Array:
+    return Noise.of(key_bits, dimension)["probe"].uniform((MAX_POINTS,), dtype)
 
 
-@compiled(brief=True)
-def _uncovered(integrand: Integrand, law: Law, words: jax.Array) -> jax.Array:
-    x = integrand.place(_probes(words, integrand.dimension, integrand.lower.dtype).T)[0].reshape(
+@compiled(quick=True)
+def _uncovered(integrand: Integrand, law: Law, key_bits: jax.Array) -> jax.Array:
+    x = integrand.place(_probes(key_bits, integrand.dimension, integrand.lower.dtype).T)[0].reshape(
         *integrand.lower.shape, -1
     )
     values = integrand.at(x, law.log_prob(x) == -jnp.inf)

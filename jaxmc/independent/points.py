@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.noise import Noise, unit_interval
+from jaxmc.random.noise import Noise, unit_interval
 
 MAX_SOBOL = 21201  # dimensions
 _word = np.uint32

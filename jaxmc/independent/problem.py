@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import Draws
 from jaxmc.core.derivatives import stopped
-from jaxmc.core.errors import is_traced
 from jaxmc.core.groups import Groups
 from jaxmc.core.positions import make_space
 from jaxmc.core.target import Model
@@ -63,5 +63,5 @@ def as_draws(
     )
 
 
-def as_lanes(model: Model, points: PyTree) -> tuple[jax.Array, ...]:
+def as_packs(model: Model, points: PyTree) -> tuple[jax.Array, ...]:
     return tuple(pack.T[:, None] for pack in model.space.layout.pack(points))

@@ -6,18 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.averages import Draws
-from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, whole_number
 from jaxmc.core.groups import Groups
-from jaxmc.core.noise import Noise, seed
-from jaxmc.core.settings import standard_numerics
 from jaxmc.core.sums import Sum
-from jaxmc.core.tree import PyTree, chains_last, each_result, poison, pytree, where
+from jaxmc.core.tree import PyTree, chains_last, each_result, nan_where, pytree, where
 from jaxmc.estimate import Estimate
 from jaxmc.independent.envelope import highest_ratio
-from jaxmc.independent.problem import COARSE, REPLICATES, Problem, as_draws, as_lanes
+from jaxmc.independent.problem import COARSE, REPLICATES, Problem, as_draws, as_packs
+from jaxmc.random.noise import Noise, seed
 
 _MARGIN = 0.01  # over the highest log-ratio found
 _NO_GRADIENT = (
@@ -124,7 +124,7 @@ def rejection_sample(
 
 
 @pytree
-class _Pile:
+class _Tally:
     """What has been gathered under the present bound."""
 
     bound: jax.Array
@@ -134,48 +134,52 @@ class _Pile:
 
 
 @compiled(static=(4,))
-def _draw(problem: Problem, given: Any, words: jax.Array, limit: float, count: int) -> Any:
+def _draw(problem: Problem, given: Any, key_bits: jax.Array, limit: float, count: int) -> Any:
     size = min(max(count, 2048), max(2**18 // problem.law.layout.size, 2048), 2**15)
-    noise, groups = Noise.of(words, size), Groups(size, min(count, REPLICATES))
+    noise, groups = Noise.of(key_bits, size), Groups(size, min(count, REPLICATES))
     highest = highest_ratio(noise, problem)
     zero = jnp.int32(0)
 
-    def fresh(bound: jax.Array) -> _Pile:
-        return _Pile(bound, zero, zero, Sum.zeros_like(jnp.zeros(groups.count, highest.dtype)))
+    def fresh(bound: jax.Array) -> _Tally:
+        return _Tally(bound, zero, zero, Sum.zeros_like(jnp.zeros(groups.count, highest.dtype)))
 
-    def rate(pile: _Pile) -> jax.Array:
-        return pile.chances.total.mean() / pile.batches
+    def rate(tally: _Tally) -> jax.Array:
+        return tally.chances.total.mean() / tally.batches
 
-    def faults(turn: jax.Array, pile: _Pile, highest: jax.Array, sound: jax.Array) -> tuple[jax.Array, ...]:
+    def faults(turn: jax.Array, tally: _Tally, highest: jax.Array, sound: jax.Array) -> tuple[jax.Array, ...]:
         tried = turn * jnp.float32(size)
-        hopeless = (pile.batches * jnp.float32(size) >= min(2**19, 256 * size)) & ~(rate(pile) * limit >= count)
-        return ~sound, highest > pile.bound, (pile.kept < count) & (hopeless | (tried >= limit) | (highest == jnp.inf))
+        hopeless = (tally.batches * jnp.float32(size) >= min(2**19, 256 * size)) & ~(rate(tally) * limit >= count)
+        return (
+            ~sound,
+            highest > tally.bound,
+            (tally.kept < count) & (hopeless | (tried >= limit) | (highest == jnp.inf)),
+        )
 
     def batch(carry: Any) -> Any:
-        turn, pile, highest, sound, packs = carry
+        turn, tally, highest, sound, packs = carry
         points, valid = problem.law.draw(noise["proposal"].at(turn))
         log_ratio, rounding = problem.log_ratio(points)
-        log_chance = jnp.where(log_ratio > -jnp.inf, log_ratio - pile.bound, -jnp.inf)
+        log_chance = jnp.where(log_ratio > -jnp.inf, log_ratio - tally.bound, -jnp.inf)
         accepted = jnp.log(noise["accept"].at(turn).uniform((), log_ratio.dtype)) < log_chance
-        places = pile.kept + jnp.cumsum(accepted, dtype=jnp.int32)
+        places = tally.kept + jnp.cumsum(accepted, dtype=jnp.int32)
         slots = jnp.where(accepted, places - 1, count)
         packs = tuple(
-            a.at[slots].set(b, mode="drop") for a, b in zip(packs, as_lanes(problem.model, points), strict=True)
+            a.at[slots].set(b, mode="drop") for a, b in zip(packs, as_packs(problem.model, points), strict=True)
         )
-        pile = _Pile(pile.bound, places[-1], pile.batches + 1, pile.chances.add(groups.mean(jnp.exp(log_chance))))
+        tally = _Tally(tally.bound, places[-1], tally.batches + 1, tally.chances.add(groups.mean(jnp.exp(log_chance))))
         highest = jnp.maximum(highest, jnp.max(log_ratio - rounding))
         if given is None:
-            pile = where(highest > pile.bound, fresh(highest + 20 * _MARGIN), pile)
-        return turn + 1, pile, highest, sound & valid.all(), packs
+            tally = where(highest > tally.bound, fresh(highest + 20 * _MARGIN), tally)
+        return turn + 1, tally, highest, sound & valid.all(), packs
 
     bound = highest + _MARGIN if given is None else jnp.asarray(given, highest.dtype)
     packs = tuple(jnp.zeros((count, 1, width), dtype) for dtype, width in problem.law.layout.pack_sizes.items())
     carry = zero, fresh(bound), highest, jnp.array(True), packs
     *end, packs = jax.lax.while_loop(lambda c: (c[1].kept < count) & ~jnp.any(jnp.stack(faults(*c[:4]))), batch, carry)
     first = chains_last(problem.law.layout.unpack([pack[:1, 0] for pack in packs]))
-    pile = end[1]
-    found = *faults(*end), (pile.kept > 0) & problem.coarse(first, jnp.zeros(1))
+    tally = end[1]
+    found = *faults(*end), (tally.kept > 0) & problem.coarse(first, jnp.zeros(1))
     broken = jnp.any(jnp.stack(found))
-    value = pile.bound + jnp.log(rate(pile))
-    replicates = value + pile.chances.total / pile.chances.total.mean() - 1
-    return *poison(broken, (packs, value, replicates)), rate(pile), pile.bound, end[2], (*found, broken)
+    value = tally.bound + jnp.log(rate(tally))
+    replicates = value + tally.chances.total / tally.chances.total.mean() - 1
+    return *nan_where(broken, (packs, value, replicates)), rate(tally), tally.bound, end[2], (*found, broken)

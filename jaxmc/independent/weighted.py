@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.averages import Draws
-from jaxmc.core.compiled import compiled
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import happened, warn, whole_number
-from jaxmc.core.noise import Noise, seed
-from jaxmc.core.settings import standard_numerics
-from jaxmc.core.tree import PyTree, each_result, poison, pytree, static
+from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
 from jaxmc.diagnostics.pareto import pareto_k, pareto_smooth
 from jaxmc.distributions.discrete import Categorical
 from jaxmc.estimate import Estimate
+from jaxmc.random.noise import Noise, seed
 
 NO_GRADIENT = (
     "These draws and their weights have no derivative of their own. Differentiate expectation(f) or log_normalizer, "
@@ -85,9 +85,9 @@ class WeightedDraws:
 
     def resample(self, key: jax.Array, num_draws: int) -> PyTree:
         """Unweighted draws, picked with replacement in proportion to the weights."""
-        words, count = seed(key), whole_number("num_draws", num_draws)
+        key_bits, count = seed(key), whole_number("num_draws", num_draws)
         self._checked(self)
-        draws = self._each(lambda one: _resample(stopped(one.source), words, count))
+        draws = self._each(lambda one: _resample(stopped(one.source), key_bits, count))
         return refuse_gradient(draws, (self.causes, influence(self.source.model)), NO_GRADIENT)
 
     def __repr__(self) -> str:
@@ -108,7 +108,7 @@ class WeightedDraws:
 
 
 @compiled(static=(2,))
-def _resample(source: Draws, words: jax.Array, count: int) -> PyTree:
+def _resample(source: Draws, key_bits: jax.Array, count: int) -> PyTree:
     assert source.log_weights is not None
-    picks = Categorical.draw(Noise.of(words, count), source.log_weights)
-    return poison(source.broken, jax.tree.map(lambda x: x[picks], source.positions()))
+    picks = Categorical.draw(Noise.of(key_bits, count), source.log_weights)
+    return nan_where(source.broken, jax.tree.map(lambda x: x[picks], source.positions()))

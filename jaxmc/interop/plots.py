@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxmc.chains.devices import to_host
+from jaxmc.core.devices import to_host
 from jaxmc.diagnostics.mixing import Series
 
 _SHOWN = 6

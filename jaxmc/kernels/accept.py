@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.fusion import apart
-from jaxmc.core.noise import Noise
+from jaxmc._backend.fusion import unfused
 from jaxmc.core.tree import T, where
 from jaxmc.kernels.info import Info
+from jaxmc.random.noise import Noise
 
 
 def accept(noise: Noise, current: T, proposed: T, logdensity: jax.Array, log_ratio: jax.Array) -> tuple[T, Info]:
@@ -18,8 +18,8 @@ def accept(noise: Noise, current: T, proposed: T, logdensity: jax.Array, log_rat
     [1.0, 0.0]
     """
     log_ratio = jnp.where((logdensity < jnp.inf) & ~jnp.isnan(log_ratio), log_ratio, -jnp.inf)
-    # Apart, or XLA would decide again for every entry of the state, and in each count.
-    accepted = apart(jnp.less, (), jnp.log(noise["accept"].uniform((), log_ratio.dtype)), log_ratio)
+    # Unfused, or XLA would decide again for every entry of the state, and in each count.
+    accepted = unfused(jnp.less, (), jnp.log(noise["accept"].uniform((), log_ratio.dtype)), log_ratio)
     info = Info(jnp.exp(jnp.minimum(log_ratio, 0)), accepted, irregular(logdensity))
     return where(accepted, proposed, current), info
 

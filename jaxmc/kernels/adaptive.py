@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.errors import check_positive
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, pytree, static, where
-from jaxmc.kernels.base import Kernel, Needs, Setting, Targets, Values
+from jaxmc.core.tree import PyTree, pytree, static
+from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.info import Info
-from jaxmc.tuning.metric import Metric, Scatter, contrasts, subdued
+from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.schedule import Phase
-from jaxmc.tuning.step_size import pooled, steer
+from jaxmc.tuning.tuner import Tuner, adapt_step_size
+
+# The most dimensions in which a full covariance is learnt. Gradients tell far more about it than positions do.
+_DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
 
 
 @pytree
@@ -27,14 +29,6 @@ class Point:
     coordinates: jax.Array
     logdensity: jax.Array
     gradient: Any = None
-
-
-@pytree
-class Tuner:
-    searching: jax.Array
-    scatter: Scatter
-    since: jax.Array  # steps since the last fit
-    room: jax.Array  # for each pilot, a running mean of squared gradients, or without gradients of the log step
 
 
 @pytree
@@ -64,7 +58,7 @@ class Adaptive(Kernel):
 
     @property
     def dimension(self) -> int:
-        return self.metric.factor.shape[-1]
+        return self.metric.dimension
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density(type(self).__name__)
@@ -93,80 +87,66 @@ class Adaptive(Kernel):
     def height(self, target: Target, state: Point) -> jax.Array:
         return state.logdensity
 
-    def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
-        if len(values) == 2:
-            return self.couple(noise, targets, values)
-        (value,), info = super().move(noise, targets, values)
-        return (where(info.accepted, value, values[0]),), info  # the way to coordinates and back may round
-
     def reporting(self, point: Point, info: Info) -> tuple[Point, Info]:
         """How `advance` ends, so that tuning sees the new point."""
         return point, info if self.tuner is None else dataclasses.replace(info, evidence=point)
 
-    def needs(self) -> Needs:
+    def traits(self) -> Traits:
         if self.uses_gradient:
-            return Needs(tunes=True)
-        return Needs(pace=25 + 8 * min(self.dimension, 100), pilots=min(max(8 * self.dimension, 64), 512), tunes=True)
+            return Traits(tunes=True)
+        size = self.dimension  # a random walk mixes in a time, and fits a covariance from a number, that grow with it
+        return Traits(mixing_steps=25 + 8 * min(size, 100), num_pilots=min(max(8 * size, 64), 512), tunes=True)
 
-    def begin_tuning(self, num_chains: int) -> Self:
-        metric = self.metric
-        if (
-            not metric.dense
-            and "metric" not in self.fixed
-            and 1 < self.dimension <= (256 if self.uses_gradient else 64)
-        ):
+    def begin_tuning(self, num_chains: int) -> Kernel:
+        metric, limit = self.metric, _DENSE_WITH_GRADIENTS if self.uses_gradient else _DENSE_WITHOUT
+        if not metric.dense and "metric" not in self.fixed and 1 < self.dimension <= limit:
             metric = Metric(jnp.diag(metric.factor))
         step_size = jnp.broadcast_to(self.step_size, num_chains)
-        room = jnp.ones((self.dimension, num_chains), step_size.dtype) if self.uses_gradient else jnp.log(step_size)
-        tuner = Tuner(jnp.array(True), Scatter.empty(metric, self.uses_gradient), jnp.int32(0), room)
-        return self._with(step_size=step_size, metric=metric, tuner=tuner)
+        return self._with(step_size=step_size, metric=metric, tuner=Tuner.start(step_size, metric, self.uses_gradient))
 
     def update(self, info: Info, phase: Phase) -> Self:
         assert self.tuner is not None
-        point, chains = info.evidence, len(self.step_size)
-        lag = 2 + 7 * phase.step % (chains // 2 - 1) * 2  # even, so that odd and even chains stay independent
-        differences = [self.metric.whiten(contrasts(point.coordinates, lag))]
-        if self.uses_gradient:
-            force = self.metric.force(point.gradient)
-            differences.append(contrasts(force, lag))
-            room = jnp.where(jnp.isfinite(force**2), 0.7 * self.tuner.room + 0.3 * force**2, self.tuner.room)
-        else:
-            room = 0.95 * self.tuner.room + 0.05 * jnp.log(self.step_size)
-        differences, count = subdued(*differences)
-        scatter, since = self.tuner.scatter.add(differences, count), self.tuner.since + 1
-        counted = ~info.events.get("wall", jnp.zeros(chains, bool))  # a wall says nothing of the step size
-        step_size = self.step_size
+        step_size, metric, point = self.step_size, self.metric, info.evidence
+        tuner = self.tuner.observe(step_size, metric, point.coordinates, point.gradient, phase)
         if "step_size" not in self.fixed:
-            step_size = steer(step_size, info.acceptance_probability, counted, self.goal(), phase)
-
-        metric = self.metric
+            counted = ~info.events.get("_wall", jnp.zeros(len(step_size), bool))  # a wall says nothing of the step size
+            step_size = adapt_step_size(step_size, info.acceptance_probability, counted, self.goal(), phase)
         if "metric" not in self.fixed:
-            memory = 2 + self.dimension // (32 if self.uses_gradient else 2)
-            due = phase.refit & (since >= memory)
-            independent = scatter.count if self.uses_gradient else chains * (0.5 + since / (3 * self.dimension))
-            metric = jax.lax.cond(due, lambda: scatter.refit(self.metric, independent), lambda: self.metric)
-            scatter, since = jax.tree.map(lambda x: jnp.where(due, 0, x), (scatter, since))
-            if not self.uses_gradient:  # keep the steps as long as they were
-                growth = (metric.log_volume - self.metric.log_volume) / self.dimension
-                step_size, room = step_size * jnp.exp(-growth), room - growth
-        tuner = Tuner(phase.searching, scatter, since, room[..., phase.parents])
-        return self._with(step_size=step_size, metric=metric, tuner=tuner).learn(differences, count, info)
-
-    def learn(self, differences: list[jax.Array], count: jax.Array, info: Info) -> Self:
-        """Whatever else the kernel tunes."""
-        return self
+            tuner, step_size, metric = tuner.refit(step_size, metric, phase)
+        return self._with(step_size=step_size, metric=metric, tuner=tuner)
 
     def freeze(self) -> Self:
-        return self._with(
-            step_size=self.step_size[0] if "step_size" in self.fixed else pooled(self.step_size), tuner=None
-        )
+        step_size = self.step_size[0] if "step_size" in self.fixed else jnp.exp(jnp.log(self.step_size).mean())
+        return self._with(step_size=step_size, tuner=None)
 
-    def log_volume(self) -> jax.Array | None:
+    def log_volume(self) -> jax.Array:
         assert self.tuner is not None
-        room = self.tuner.room
-        return self.metric.log_volume + (
-            -0.5 * jnp.log(room + 1e-20).sum(0) if self.uses_gradient else self.dimension * room
-        )
+        return self.tuner.log_volume(self.metric)
+
+
+@pytree
+class Warmup(Kernel):
+    """A warm-up that tunes an `Adaptive` kernel, but moves the pilots in another way. A subclass supplies `advance`."""
+
+    kernel: Any
+
+    def start(self, target: Target, value: PyTree) -> Point:
+        return self.kernel.start(target, value)
+
+    def read(self, target: Target, state: Point) -> PyTree:
+        return self.kernel.read(target, state)
+
+    def height(self, target: Target, state: Point) -> jax.Array:
+        return self.kernel.height(target, state)
+
+    def update(self, info: Info, phase: Phase) -> Self:
+        return self._with(kernel=self.kernel.update(info, phase))
+
+    def freeze(self) -> Kernel:
+        return self.kernel.freeze()
+
+    def log_volume(self) -> jax.Array:
+        return self.kernel.log_volume()
 
 
 def as_scale(scale: PyTree) -> PyTree:

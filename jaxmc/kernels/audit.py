@@ -5,10 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, is_float
 from jaxmc.distributions.law import Law
+from jaxmc.random.noise import Noise
 
 _NEAR = (0.003, -0.007, 0.011, -0.013)
 _FAR = (1.0, 5.0, -25.0)

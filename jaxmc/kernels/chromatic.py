@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.errors import is_traced, whole_number
-from jaxmc.core.noise import Noise
+from jaxmc._backend.tracers import is_traced
+from jaxmc.core.errors import whole_number
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel
 from jaxmc.kernels.conditional import Conditional
 from jaxmc.kernels.coordinatewise import Coordinatewise, over_entries
 from jaxmc.kernels.info import Info
+from jaxmc.random.noise import Noise
 
 
 def chromatic(kernel: Kernel, colors: Any) -> Kernel:

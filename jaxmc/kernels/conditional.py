@@ -5,14 +5,15 @@ from typing import Any, Self
 
 import jax
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, is_float, pytree, static, where
 from jaxmc.kernels.audit import disagrees
-from jaxmc.kernels.base import Kernel, Needs, Setting, Targets, Values
+from jaxmc.kernels.base import Kernel, Setting, Targets, Traits, Values
+from jaxmc.kernels.combinator import Stateless
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.metropolis import decide
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
+from jaxmc.random.noise import Noise
 
 
 def conditional(fn: Callable[..., Any], *, collapsed: bool = False, check: bool = True) -> Kernel:
@@ -33,12 +34,11 @@ def conditional(fn: Callable[..., Any], *, collapsed: bool = False, check: bool 
 
 
 @pytree
-class Conditional(Kernel):
+class Conditional(Stateless):
     law: Any
     collapsed: bool = static()
     check: bool = static()
     name: str = static(default="")
-    may_reject = False
     separable = True
 
     def bind(self, setting: Setting) -> Self:
@@ -67,5 +67,5 @@ class Conditional(Kernel):
         )
         return {message: disagrees(noise, self.law, target, value)}
 
-    def needs(self) -> Needs:
-        return Needs(density=False, audit=True)
+    def traits(self) -> Traits:
+        return Traits(compares_densities=False, may_reject=False)

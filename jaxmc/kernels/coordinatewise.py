@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.layout import Layout
-from jaxmc.core.noise import Noise
 from jaxmc.core.space import Space
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel
-from jaxmc.kernels.copies import Stacked, bind_copies, own_copies
+from jaxmc.kernels.combinator import audit, move
 from jaxmc.kernels.info import Info
+from jaxmc.kernels.stacked import Stacked, bind_copies, own_copies
+from jaxmc.random.noise import Noise
 from jaxmc.tuning.schedule import Phase
 
 _AUDITED = 96  # entries
@@ -46,7 +47,7 @@ class Coordinatewise(Stacked):
 
     def bind(self, setting: Setting) -> Self:
         space, who = setting.space, type(self).__name__.lower()
-        if not isinstance(space.numbered(), int) or not space.layout.shapes[0]:
+        if not isinstance(space.layout.numbered(), int) or not space.layout.shapes[0]:
             raise ValueError(
                 f"{who} updates one array, but {setting.name} has {space.layout.example()}. Give it a gibbs block."
             )
@@ -78,7 +79,7 @@ class Coordinatewise(Stacked):
     ) -> tuple[Values, Info]:
         """The new values of one entry."""
         inner = tuple(self.entry_target(target, array, entry) for target, array in zip(targets, arrays, strict=True))
-        return kernel.move(noise.at(entry), inner, tuple(array[self.index(entry)] for array in arrays))
+        return move(kernel, noise.at(entry), inner, tuple(array[self.index(entry)] for array in arrays))
 
     def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
         copies, rebuild = own_copies(self.kernel)
@@ -88,11 +89,13 @@ class Coordinatewise(Stacked):
             return tuple(array.at[self.index(item[0])].set(x) for array, x in zip(arrays, new, strict=True)), info
 
         values, infos = jax.lax.scan(update, values, (jnp.arange(self.size, dtype=jnp.int32), copies))
-        return values, over_entries(infos, infos if any(copy.tuner for copy in copies) else None)
+        return values, over_entries(infos, infos if copies else None)
 
     def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:
         def check(entry: jax.Array) -> dict[str, jax.Array]:
-            return self.kernel.audit(noise.at(entry), self.entry_target(target, value, entry), value[self.index(entry)])
+            return audit(
+                self.kernel, noise.at(entry), self.entry_target(target, value, entry), value[self.index(entry)]
+            )
 
         entries = np.append(np.random.default_rng(0).permutation(self.size)[:_AUDITED], [0, self.size - 1])
         return jax.tree.map(jnp.any, jax.lax.map(check, entries.astype(np.int32)))
@@ -105,6 +108,6 @@ def over_entries(infos: Info, evidence: Any = None) -> Info:
     """One `Info` from those of many entries, which lie on a leading axis."""
     events: dict[str, jax.Array] = {}
     for name, flags in infos.all_events():
-        if name != "skipped":
+        if name != "_skipped":
             events[name] = events.get(name, False) | flags.any(0)
     return Info(infos.acceptance_probability.mean(0), infos.accepted.mean(0, dtype=jnp.float32), events, (), evidence)

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.fusion import unfused
 from jaxmc.core.errors import happened
-from jaxmc.core.fusion import apart
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import matmul, pytree, static
 from jaxmc.kernels.accept import accept
-from jaxmc.kernels.adaptive import Point
-from jaxmc.kernels.base import Kernel, Needs, Setting
+from jaxmc.kernels.adaptive import Point, Warmup
+from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.random_walk import RandomWalk
+from jaxmc.random.noise import Noise
 
 
 def ensemble(stretch: float = 0.1) -> Kernel:
@@ -51,8 +51,6 @@ class Ensemble(RandomWalk):
         return super().bind(setting)._with(walkers=walkers)
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        if self.tuner is not None:
-            return super().advance(noise, target, state)
         chains, middle = np.arange(noise.num_chains).reshape(-1, self.walkers), self.walkers // 2
         halves = slice(middle), slice(middle, None)
 
@@ -66,7 +64,7 @@ class Ensemble(RandomWalk):
             return whole.reshape(*whole.shape[:-2], -1)
 
         # Fused into what reads them, the cut and the proposal would keep it from being vectorised.
-        points = [jax.tree.map(functools.partial(apart, jnp.asarray, ()), cut(half, state)) for half in halves]
+        points = [jax.tree.map(functools.partial(unfused, jnp.asarray, ()), cut(half, state)) for half in halves]
         infos = []
         for i, half in enumerate(halves):
             others = points[1 - i].coordinates.reshape(self.dimension, len(chains), -1)
@@ -93,11 +91,22 @@ class Ensemble(RandomWalk):
         # A little noise lets walkers that lie in a plane, or on one point, leave it.
         blur = 0.01 * self.step_size * self.metric.displace(noise["blur"].normal((size,), x.dtype))
         stretching = kind < self.stretch
-        new = self.evaluate(target, apart(jnp.where, (), stretching, a + z * (x - a), x + gamma * (a - b) + blur))
+        new = self.evaluate(target, unfused(jnp.where, (), stretching, a + z * (x - a), x + gamma * (a - b) + blur))
         log_ratio = new.logdensity - state.logdensity + jnp.where(stretching, (size - 1) * jnp.log(z), 0)
         return accept(noise, state, new, new.logdensity, log_ratio)
 
     couple = Kernel.couple
 
-    def needs(self) -> Needs:
-        return dataclasses.replace(super().needs(), company=self.walkers)
+    def traits(self) -> Traits:
+        return dataclasses.replace(super().traits(), ensemble_size=self.walkers)
+
+    def begin_tuning(self, num_chains: int) -> Kernel:
+        return EnsembleWarmup(super().begin_tuning(num_chains))
+
+
+@pytree
+class EnsembleWarmup(Warmup):
+    """The pilots find the target by a random walk, since far apart they would only lead each other astray."""
+
+    def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        return RandomWalk.advance(self.kernel, noise, target, state)

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.errors import is_traced
-from jaxmc.core.noise import Noise
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, repeat_chains, where
 from jaxmc.distributions.discrete import Categorical
-from jaxmc.kernels.base import Kernel, Setting, Targets, Values
+from jaxmc.kernels.base import Kernel, Setting, Targets, Traits, Values
+from jaxmc.kernels.combinator import Stateless
 from jaxmc.kernels.info import Info
+from jaxmc.random.noise import Noise
 
 
 def enumeration(values: Any) -> Kernel:
@@ -32,9 +33,8 @@ def enumeration(values: Any) -> Kernel:
 
 
 @pytree
-class Enumeration(Kernel):
+class Enumeration(Stateless):
     values: jax.Array
-    may_reject = False
     separable = True
 
     def bind(self, setting: Setting) -> Self:
@@ -73,5 +73,5 @@ class Enumeration(Kernel):
         new = tree([jnp.moveaxis(self.values[Categorical.draw(noise, logits)], 0, -1)])
         return where(sound, new, old), Info.certain(noise.num_chains, {"invalid": ~sound, "nan": nan.any(0)})
 
-    def cost(self) -> int:
-        return len(self.values)
+    def traits(self) -> Traits:
+        return Traits(may_reject=False, cost=lambda: len(self.values))

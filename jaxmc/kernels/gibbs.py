@@ -8,15 +8,15 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.positions import lookup
 from jaxmc.core.space import Part, Space
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
-from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel
-from jaxmc.kernels.copies import Wrapper
+from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel, leaves_under
+from jaxmc.kernels.combinator import Combinator, Wrapper, audit, log_volume, move
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.mixture import Cycle, Mixture
+from jaxmc.random.noise import Noise
 from jaxmc.tuning.schedule import Phase
 
 
@@ -48,9 +48,9 @@ def gibbs(blocks: Mapping[Any, Kernel], scan: str = "systematic") -> Kernel:
 
 def _collapsed(kernel: Kernel) -> bool:
     """Whether `kernel` leaves something to be redrawn. A Gibbs sampler has seen to its own."""
-    return getattr(kernel, "collapsed", False) or (
-        not isinstance(kernel, Gibbs) and any(map(_collapsed, kernel.children))
-    )
+    if isinstance(kernel, Combinator):
+        return not isinstance(kernel, Gibbs) and any(map(_collapsed, kernel.children))
+    return getattr(kernel, "collapsed", False)
 
 
 @pytree
@@ -66,10 +66,10 @@ class Block(Wrapper):
         return lookup(numbered, self.name, "gibbs")
 
     def part(self, space: Space) -> Part:
-        return space.part(self.select(space.numbered()))
+        return space.part(self.select(space.layout.numbered()))
 
     def leaves_under(self, test: Any, numbered: PyTree) -> set[int]:
-        return self.kernel.leaves_under(test, self.select(numbered))
+        return leaves_under(self.kernel, test, self.select(numbered))
 
     def bind(self, setting: Setting) -> Self:
         inner = dataclasses.replace(
@@ -79,19 +79,19 @@ class Block(Wrapper):
 
     def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:
         part = self.part(target.space)
-        return self.kernel.audit(noise, target.block(part, value), part.get(value))
+        return audit(self.kernel, noise, target.block(part, value), part.get(value))
 
     def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
         part = self.part(targets[0].space)
         inner = tuple(target.block(part, value) for target, value in zip(targets, values, strict=True))
-        moved, info = self.kernel.move(noise, inner, tuple(map(part.get, values)))
+        moved, info = move(self.kernel, noise, inner, tuple(map(part.get, values)))
         return tuple(map(part.set, values, moved)), info
 
     def update(self, info: Info, phase: Phase) -> Self:
         return self._with(kernel=self.kernel.update(info, phase))
 
     def log_volume(self) -> jax.Array | None:
-        return self.kernel.log_volume()
+        return log_volume(self.kernel)
 
 
 class _Partition:

@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.errors import check_positive, whole_number
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.adaptive import Point
-from jaxmc.kernels.base import Kernel, Setting
+from jaxmc.kernels.base import Kernel, Setting, Traits
+from jaxmc.kernels.hmc_warmup import HMCWarmup
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.leapfrog import Hamiltonian, settings
-from jaxmc.tuning.trajectory import Reach
+from jaxmc.random.noise import Noise
 
 MAX_STEPS = 256  # at the full step size
+_FIRST_LENGTH = 1.6  # about a quarter period on a standard normal
 
 
 def hmc(
@@ -50,68 +51,54 @@ def hmc(
 @pytree
 class HMC(Hamiltonian):
     trajectory_length: Any = None
-    caution: Any = 0.0
-    reach: Reach | None = None
+    substep_rate: Any = 0.0  # the share of trajectories that take half or quarter steps, to enter narrow regions
     num_steps: int | None = static(default=None)
-    brief: bool = static(default=False)
+    nested: bool = static(default=False)  # as in `Setting`
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        jitter, rounding, fineness = self.shared_draws(noise)
-        length, step, wanted = (0.5 + jitter) * self.trajectory_length, self.step_size, self.num_steps
-        if wanted is None:
-            wanted = length / step.ravel()[0] + rounding
-            step = step if "step_size" in self.fixed else jnp.minimum(step, length)
-        if self.tuner is not None:  # short flights shed the energy of a far start
-            wanted = jnp.where(self.tuner.searching, 3 + 3 * jitter, wanted)
-            step = jnp.where(self.tuner.searching, self.step_size, step)
-        count = self.num_steps or jnp.clip(wanted, 1, MAX_STEPS).astype(jnp.int32)
-        point, info = self.fly(noise, target, state, step / fineness, count * fineness)
-        return point, self.judged(info, fineness, wanted > 2 * count)
+        jitter, rounding, substeps = self.shared_draws(noise)
+        return self.integrate(noise, target, state, *self.jittered_steps(jitter, rounding), substeps)
 
     def shared_draws(self, noise: Noise) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """For all chains alike: two uniforms, and the number of pieces that each step is cut into.
-
-        That is 1, or for a share `caution` of the trajectories 2 or 4. One draw compiles the generator once.
-        """
+        """For all chains alike: two uniforms, and the 1, 2 or 4 substeps that each step is cut into."""
         first, second, u = noise["length"].resized(1).uniform((3,))[:, 0].astype(self.step_size.dtype)
-        return first, second, jnp.where(u < self.caution / 2, 4, jnp.where(u < self.caution, 2, 1)).astype(jnp.int32)
+        substeps = jnp.where(u < self.substep_rate / 2, 4, jnp.where(u < self.substep_rate, 2, 1))
+        return first, second, substeps.astype(jnp.int32)
 
-    def judged(self, info: Info, fineness: jax.Array, cramped: jax.Array) -> Info:
-        """Of the large energy errors, only those at the finest step are worth counting."""
-        events, finest = dict(info.events), fineness == 4
-        rough = events["rough"] if self.tuner else events.pop("rough")
+    def jittered_steps(self, jitter: jax.Array, rounding: jax.Array) -> tuple[jax.Array, Any]:
+        """The size of the steps, and how many of them are wanted, before that is rounded down."""
+        if self.num_steps is not None:
+            return self.step_size, self.num_steps
+        length = (0.5 + jitter) * self.trajectory_length
+        step = self.step_size if "step_size" in self.fixed else jnp.minimum(self.step_size, length)
+        return step, length / self.step_size.ravel()[0] + rounding
+
+    def integrate(
+        self, noise: Noise, target: Target, state: Point, step: jax.Array, wanted: Any, substeps: jax.Array
+    ) -> tuple[Point, Info]:
+        count = self.num_steps or jnp.clip(wanted, 1, MAX_STEPS).astype(jnp.int32)
+        point, info = self.trajectory(noise, target, state, step / substeps, count * substeps)
+        return point, self.with_substep_events(info, substeps, truncated=wanted > 2 * count)
+
+    def with_substep_events(self, info: Info, substeps: jax.Array, truncated: jax.Array) -> Info:
+        """Once tuned, only the large energy errors at quarter steps are worth counting."""
+        events, quartered = dict(info.events), substeps == 4
+        rough = events["_rough"] if self.tuner else events.pop("_rough")
         return dataclasses.replace(info, events=events).with_events(
-            finest=finest, rough_at_finest=finest & rough, cramped=cramped
+            _quartered=quartered, _rough_when_quartered=quartered & rough, _truncated=truncated
         )
 
     def bind(self, setting: Setting) -> Self:
-        dtype, length = setting.space.dtype, 1.6 if self.trajectory_length is None else self.trajectory_length
-        changes = {"trajectory_length": jnp.asarray(length, dtype), "caution": jnp.asarray(self.caution, dtype)}
-        return super().bind(setting)._with(**changes, brief=setting.nested)
+        length = _FIRST_LENGTH if self.trajectory_length is None else self.trajectory_length
+        length, rate = (jnp.asarray(x, setting.space.dtype) for x in (length, self.substep_rate))
+        return super().bind(setting)._with(trajectory_length=length, substep_rate=rate, nested=setting.nested)
 
-    def begin_tuning(self, num_chains: int) -> Self:
-        reach = Reach.start(self.dimension, self.step_size.dtype)
-        return super().begin_tuning(num_chains)._with(reach=reach, caution=jnp.zeros_like(self.caution))
+    def traits(self) -> Traits:
+        def cost() -> jax.Array:
+            count = self.num_steps or jnp.clip(self.trajectory_length / self.step_size, 1, MAX_STEPS)
+            return jnp.max(count * (1 + 2 * self.substep_rate))
 
-    def learn(self, differences: list[jax.Array], count: jax.Array, info: Info) -> Self:
-        assert self.reach is not None and self.tuner is not None
-        reach = self.reach.update(
-            differences, count, info.events["wall"], info.events["rough"], self.tuner.searching, self.brief
-        )
-        length = self.trajectory_length if "trajectory_length" in self.fixed else reach.length
-        step_size = self.step_size
-        if "step_size" not in self.fixed and self.num_steps is None:  # a longer step would never be tried
-            step_size = jnp.where(self.tuner.searching, step_size, jnp.minimum(step_size, 1.5 * length))
-        return self._with(reach=reach, trajectory_length=length, step_size=step_size)
+        return dataclasses.replace(super().traits(), cost=cost)
 
-    def freeze(self) -> Self:
-        assert self.reach is not None
-        frozen = super().freeze()._with(reach=None)
-        if "step_size" in self.fixed or self.num_steps is not None:
-            return frozen
-        length = self.trajectory_length if "trajectory_length" in self.fixed else self.reach.length * self.reach.detour
-        return frozen._with(caution=self.reach.caution, trajectory_length=length)
-
-    def cost(self) -> Any:
-        count = self.num_steps or jnp.clip(self.trajectory_length / self.step_size, 1, MAX_STEPS)
-        return jnp.max(count * (1 + 2 * self.caution))
+    def begin_tuning(self, num_chains: int) -> Kernel:
+        return HMCWarmup.of(super().begin_tuning(num_chains))

@@ -15,7 +15,8 @@ from jaxmc.core.tree import pytree, static
 class Info:
     """One value for each chain. `events` flags what happened, such as `"nan"` or `"divergent"`.
 
-    A combinator's has one of `parts` for each child. `evidence` is what the kernel's own tuning needs.
+    A combinator's has one of `parts` for each child. `evidence` is what the kernel's own tuning needs. Events
+    whose names begin with an underscore are the library's own.
 
     >>> walk, normal = jaxmc.random_walk(), lambda x: -x**2 / 2
     >>> state, info = walk.step(key, normal, walk.init(key, normal, 0.0))
@@ -41,21 +42,24 @@ class Info:
     def only(self, chosen: jax.Array) -> "Info":
         """As if the chains that were not `chosen` had been skipped."""
         events = {name: flag & chosen for name, flag in self.events.items()}
-        events["skipped"] = self.events.get("skipped", False) | ~chosen
+        events["_skipped"] = self.events.get("_skipped", False) | ~chosen
         parts = tuple(part.only(chosen) for part in self.parts)
         return dataclasses.replace(self, accepted=self.accepted * chosen, events=events, parts=parts)
+
+    def without_evidence(self) -> "Info":
+        return dataclasses.replace(self, parts=tuple(part.without_evidence() for part in self.parts), evidence=None)
 
     def counted(self) -> "Info":
         """Only what is worth adding up, as numbers."""
         kept = Info(None, self.accepted, self.events, tuple(part.counted() for part in self.parts), None, self.names)
         return jax.tree.map(lambda x: x.astype(jnp.int32) if x.dtype == bool else x, kept)
 
-    def ends(self, name: Any = None) -> Iterator[tuple[Any, "Info"]]:
+    def innermost(self, name: Any = None) -> Iterator[tuple[Any, "Info"]]:
         """The infos that have no parts, each with the name of its innermost block."""
         if not self.parts:
             yield name, self
         for i, part in enumerate(self.parts):
-            yield from part.ends(name if self.names is None else self.names[i])
+            yield from part.innermost(name if self.names is None else self.names[i])
 
     def all_events(self) -> Iterator[tuple[str, jax.Array]]:
         yield from self.events.items()
@@ -70,4 +74,4 @@ class Info:
         """The acceptance rate, from totals over `steps`: by block, if there are blocks."""
         if self.names is not None:
             return collections.OrderedDict(zip(self.names, (part.rate(steps) for part in self.parts), strict=True))
-        return self.accepted.mean(dtype="float32") / (steps - self.events.get("skipped", 0)).mean(dtype="float32")
+        return self.accepted.mean(dtype="float32") / (steps - self.events.get("_skipped", 0)).mean(dtype="float32")

@@ -5,37 +5,37 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.fusion import without_stall
 from jaxmc.core.errors import check_positive, happened
-from jaxmc.core.fusion import untiled
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.adaptive import Adaptive, Point, as_scale
 from jaxmc.kernels.info import Info
+from jaxmc.random.noise import Noise
 from jaxmc.tuning.trajectory import ROUGH
 
 DIVERGENT = 1000.0  # an energy error at which the integrator has become unstable
 
 
 @pytree
-class Particle:
+class PhasePoint:
     point: Point
     momentum: jax.Array
     force: jax.Array
 
     @property
     def kinetic(self) -> jax.Array:
-        return 0.5 * jnp.sum(untiled(self.momentum**2), 0)
+        return 0.5 * jnp.sum(without_stall(self.momentum**2), 0)
 
-    def energy_above(self, start: "Particle") -> jax.Array:
+    def energy_above(self, start: "PhasePoint") -> jax.Array:
         return (start.point.logdensity - self.point.logdensity) + (self.kinetic - start.kinetic)
 
-    def failures(self, start: "Particle") -> dict[str, jax.Array]:
+    def failures(self, start: "PhasePoint") -> dict[str, jax.Array]:
         """Leaving the support at a modest speed is hitting a wall, which a smaller step would not have avoided."""
         error = self.energy_above(start)
         wall = ~jnp.isfinite(self.point.logdensity) & (self.kinetic - start.kinetic < DIVERGENT**2)
-        return {"wall": wall, "divergent": ~wall & ~(error < DIVERGENT), "rough": ~wall & ~(error < ROUGH)}
+        return {"_wall": wall, "divergent": ~wall & ~(error < DIVERGENT), "_rough": ~wall & ~(error < ROUGH)}
 
 
 @pytree
@@ -50,18 +50,20 @@ class Hamiltonian(Adaptive):
     def goal(self) -> Any:
         return self.target_acceptance
 
-    def launch(self, noise: Noise, point: Point) -> Particle:
-        return Particle(point, noise["momentum"].normal((self.dimension,), point.coordinates.dtype), self._force(point))
+    def draw_momentum(self, noise: Noise, point: Point) -> PhasePoint:
+        return PhasePoint(
+            point, noise["momentum"].normal((self.dimension,), point.coordinates.dtype), self._force(point)
+        )
 
-    def leapfrog(self, target: Target, particle: Particle, step: jax.Array) -> Particle:
+    def leapfrog(self, target: Target, particle: PhasePoint, step: jax.Array) -> PhasePoint:
         momentum = particle.momentum + step / 2 * particle.force
         point = self.evaluate(target, particle.point.coordinates + step * self.metric.displace(momentum))
         force = self._force(point)
-        return Particle(point, momentum + step / 2 * force, force)
+        return PhasePoint(point, momentum + step / 2 * force, force)
 
-    def fly(self, noise: Noise, target: Target, state: Point, step: jax.Array, count: Any) -> tuple[Point, Info]:
+    def trajectory(self, noise: Noise, target: Target, state: Point, step: jax.Array, count: Any) -> tuple[Point, Info]:
         """Propose the end of `count` leapfrog steps, and accept it by its energy error."""
-        start = self.launch(noise, state)
+        start = self.draw_momentum(noise, state)
         end = jax.lax.fori_loop(0, count, lambda _, particle: self.leapfrog(target, particle, step), start)
         point, info = accept(noise, state, end.point, end.point.logdensity, -end.energy_above(start))
         return self.reporting(point, info.with_events(**end.failures(start)))

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree
 from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.leapfrog import Hamiltonian, settings
+from jaxmc.random.noise import Noise
 
 
 def mala(step_size: Any = None, *, scale: PyTree = None, target_acceptance: float = 0.574) -> Kernel:
@@ -25,4 +25,4 @@ def mala(step_size: Any = None, *, scale: PyTree = None, target_acceptance: floa
 @pytree
 class MALA(Hamiltonian):
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        return self.fly(noise, target, state, self.step_size, 1)
+        return self.trajectory(noise, target, state, self.step_size, 1)

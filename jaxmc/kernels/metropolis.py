@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.traced import Traced, trace, with_args
 from jaxmc.core.tree import PyTree, over_chains, pytree
@@ -15,6 +14,7 @@ from jaxmc.kernels.accept import accept
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, as_leafless
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
+from jaxmc.random.noise import Noise
 
 Proposal = tuple[PyTree, jax.Array, Any]  # the value, whether it is sound, and log q(x | y) - log q(y | x)
 

@@ -7,13 +7,14 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.core.errors import happened
-from jaxmc.core.noise import Noise
-from jaxmc.core.settings import standard_numerics
 from jaxmc.core.tree import pytree, static, where
 from jaxmc.distributions.discrete import Categorical
 from jaxmc.kernels.base import Kernel, Targets, Values, check_kernel
+from jaxmc.kernels.combinator import Combinator, log_volume, move
 from jaxmc.kernels.info import Info
+from jaxmc.random.noise import Noise
 
 
 @standard_numerics()
@@ -37,7 +38,7 @@ def mixture(kernels: Sequence[Kernel], weights: Any = None) -> Kernel:
 
 
 @pytree
-class Cycle(Kernel):
+class Cycle(Combinator):
     """Each kernel in turn. With `names`, they are the blocks of a Gibbs sampler."""
 
     kernels: tuple[Kernel, ...]
@@ -47,22 +48,18 @@ class Cycle(Kernel):
     def children(self) -> tuple[Kernel, ...]:
         return self.kernels
 
-    @property
-    def separable(self) -> bool:
-        return all(kernel.separable for kernel in self.kernels)
-
     def with_children(self, children: Iterable[Kernel]) -> Self:
         return self._with(kernels=tuple(children))
 
     def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
         parts = []
         for i, kernel in enumerate(self.kernels):
-            values, info = kernel.move(noise[i], targets, values)
+            values, info = move(kernel, noise[i], targets, values)
             parts.append(info)
         return values, self._gather(parts, [1 / len(parts)] * len(parts))
 
     def log_volume(self) -> jax.Array | None:
-        volumes = [kernel.log_volume() for kernel in self.kernels]
+        volumes = [log_volume(kernel) for kernel in self.kernels]
         if self.names is None or any(volume is None for volume in volumes):
             return None
         return functools.reduce(jnp.add, volumes)
@@ -83,7 +80,7 @@ class Mixture(Cycle):
         choice = Categorical.draw(noise["choice"], jnp.log(self.weights)[:, None])
         moved, parts = values, []
         for i, kernel in enumerate(self.kernels):
-            new, info = kernel.move(noise[i], targets, values)
+            new, info = move(kernel, noise[i], targets, values)
             moved = where(choice == i, new, moved)
             parts.append(info.only(choice == i))
         return moved, self._gather(parts, [choice == i for i in range(len(parts))])

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.errors import whole_number
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static, where
 from jaxmc.kernels.accept import irregular
 from jaxmc.kernels.adaptive import Point
-from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.base import Kernel, Traits
 from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.info import Info
-from jaxmc.kernels.leapfrog import Particle, settings
+from jaxmc.kernels.leapfrog import PhasePoint, settings
+from jaxmc.random.noise import Noise
 
 
 def nuts(step_size: Any = None, *, scale: PyTree = None, target_acceptance: float = 0.8, max_depth: int = 10) -> Kernel:
@@ -35,9 +35,9 @@ def nuts(step_size: Any = None, *, scale: PyTree = None, target_acceptance: floa
 
 @pytree
 class Branch:
-    """A stretch of trajectory that grows at its `tip`."""
+    """A piece of trajectory that grows at its `tip`."""
 
-    tip: Particle
+    tip: PhasePoint
     choice: Point
     log_weight: jax.Array
     momentum: jax.Array  # summed over its points
@@ -51,19 +51,18 @@ class NUTS(HMC):
     max_depth: int = static(default=10)
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        if self.tuner is not None:
-            return super().advance(noise, target, state)
-        start, fineness = self.launch(noise, state), self.shared_draws(noise)[2]
+        start, substeps = self.draw_momentum(noise, state), self.shared_draws(noise)[2]
         zero = jnp.zeros_like(state.logdensity)
         events = jax.tree.map(jnp.zeros_like, _events(start, start))
         root = Branch(start, state, zero, start.momentum, zero == 0, events, jnp.stack([zero, zero]))
 
-        def double(carry: Any) -> Any:
+        def double(carry: tuple[jax.Array, Branch, PhasePoint, jax.Array]) -> Any:
+            """`tail` is the tree's other end, and `sign` the direction of time at its tip."""
             depth, tree, tail, sign = carry
             flip, pick = noise["double"].at(depth).uniform((2,))
             tip, tail = where(flip < 0.5, (tail, tree.tip), (tree.tip, tail))
             sign = jnp.where(flip < 0.5, -sign, sign)
-            step = sign * self.step_size / fineness
+            step = sign * self.step_size / substeps
             new, first = self._grow(
                 noise["grow"].at(depth), target, start, dataclasses.replace(tree, tip=tip), depth, step
             )
@@ -74,14 +73,19 @@ class NUTS(HMC):
             weight, momentum = jnp.logaddexp(tree.log_weight, new.log_weight), tree.momentum + new.momentum
             return depth + 1, Branch(new.tip, choice, weight, momentum, alive, new.events, new.acceptance), tail, sign
 
-        carry = jnp.int32(0), root, start, jnp.ones_like(state.coordinates[0])
-        tree = jax.lax.while_loop(lambda c: (c[0] < self.max_depth) & c[1].alive.any(), double, carry)[1]
+        def growing(carry: Any) -> jax.Array:
+            depth, tree, *_ = carry
+            return (depth < self.max_depth) & tree.alive.any()
+
+        _, tree, *_ = jax.lax.while_loop(
+            growing, double, (jnp.int32(0), root, start, jnp.ones_like(state.coordinates[0]))
+        )
         moved = jnp.any(tree.choice.coordinates != state.coordinates, 0)
         info = Info(tree.acceptance[0] / tree.acceptance[1], moved, tree.events)
-        return tree.choice, self.judged(info, fineness, tree.alive & (self.max_depth >= 10))
+        return tree.choice, self.with_substep_events(info, substeps, truncated=tree.alive & (self.max_depth >= 10))
 
     def _grow(
-        self, noise: Noise, target: Target, start: Particle, tree: Branch, depth: jax.Array, step: jax.Array
+        self, noise: Noise, target: Target, start: PhasePoint, tree: Branch, depth: jax.Array, step: jax.Array
     ) -> tuple[Branch, jax.Array]:
         """2^depth more points, and the first's momentum. They die if one diverges, or a balanced subtree turns back."""
 
@@ -89,7 +93,7 @@ class NUTS(HMC):
             leaf, branch, marks = carry
             tip = self.leapfrog(target, branch.tip, step)
             events = _events(tip, start)
-            sound = ~(events["wall"] | events["divergent"] | events["infinite"])
+            sound = ~(events["_wall"] | events["divergent"] | events["infinite"])
             weight = jnp.where(sound, -tip.energy_above(start), -jnp.inf)
             total = jnp.logaddexp(branch.log_weight, weight)
             choice = where(jnp.log(noise.at(leaf).uniform()) < weight - total, tip.point, branch.choice)
@@ -118,16 +122,17 @@ class NUTS(HMC):
         _, branch, marks = jax.lax.while_loop(lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, carry)
         return branch, marks[0, 0]
 
-    def cost(self) -> Any:
-        return 4 * super().cost()
+    def traits(self) -> Traits:
+        of_hmc = super().traits()
+        return dataclasses.replace(of_hmc, cost=lambda: 4 * of_hmc.cost())  # all chains wait for the longest
 
 
-def _events(particle: Particle, start: Particle) -> dict[str, jax.Array]:
+def _events(particle: PhasePoint, start: PhasePoint) -> dict[str, jax.Array]:
     return irregular(particle.point.logdensity) | particle.failures(start)
 
 
 def _turned(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> jax.Array:
-    """Whether two stretches, each as its first, last and total momentum, turn back when joined.
+    """Whether two pieces, each as its first, last and total momentum, turn back when joined.
 
     Each is also tried with just one point of the other, or a trajectory that has come full circle would go on.
     """

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.traced import with_args
 from jaxmc.core.tree import PyTree, where
 from jaxmc.distributions.law import Law, is_distribution
 from jaxmc.kernels.base import Setting, as_leafless
+from jaxmc.random.noise import Noise
 
 Given = tuple[PyTree, tuple[Any, ...]]
 

@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, where
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.adaptive import Adaptive, Point, as_scale
 from jaxmc.kernels.base import Kernel, Targets, Values
 from jaxmc.kernels.info import Info
+from jaxmc.random.noise import Noise
 
 
 def random_walk(scale: PyTree = None) -> Kernel:

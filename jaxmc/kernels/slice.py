@@ -8,18 +8,19 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.traced import Traced, trace, with_args
 from jaxmc.core.tree import PyTree, T, over_chains, pytree, where
 from jaxmc.kernels.accept import irregular
 from jaxmc.kernels.adaptive import Adaptive, Point, as_scale
-from jaxmc.kernels.base import Kernel, Setting
+from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.metropolis import Proposing
 from jaxmc.kernels.proposals import as_source, bind_law
+from jaxmc.random.noise import Noise
 
-_TRIES = 50
+_MAX_TRIES = 50  # by when the bracket has shrunk below a float's precision
+_USUAL_TRIES = 8  # until the slowest of many chains has found its point
 
 
 def slice_sampler(scale: PyTree = None) -> Kernel:
@@ -66,9 +67,14 @@ def shrink(
         info = Info(info.acceptance_probability + (found & (turn == 0)), info.accepted | found, events)
         return turn + 1, jnp.where(t < 0, t, low), jnp.where(t < 0, high, t), where(found, new, state), info
 
+    def searching(carry: Any) -> jax.Array:
+        turn, *_, info = carry
+        return (turn < _MAX_TRIES) & ~info.accepted.all()
+
     nothing = Info(jnp.zeros_like(level), level < 0, irregular(level))
     carry = jnp.int32(0), -offset * width, (1 - offset) * width, current, nothing
-    return jax.lax.while_loop(lambda c: (c[0] < _TRIES) & ~c[-1].accepted.all(), attempt, carry)[-2:]
+    *_, state, info = jax.lax.while_loop(searching, attempt, carry)
+    return state, info
 
 
 @pytree
@@ -91,8 +97,8 @@ class Slice(Adaptive):
 
         return self.reporting(*shrink(noise, state, at, self.step_size, z.dtype))
 
-    def cost(self) -> int:
-        return 8
+    def traits(self) -> Traits:
+        return dataclasses.replace(super().traits(), cost=lambda: _USUAL_TRIES)
 
 
 @pytree
@@ -137,5 +143,5 @@ class EllipticalSlice(Proposing):
 
     couple = Kernel.couple
 
-    def cost(self) -> int:
-        return 8
+    def traits(self) -> Traits:
+        return dataclasses.replace(super().traits(), cost=lambda: _USUAL_TRIES)

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.errors import whole_number
-from jaxmc.core.noise import Noise
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static, where
 from jaxmc.kernels.accept import accept
-from jaxmc.kernels.base import Kernel, Needs, Setting, check_kernel
-from jaxmc.kernels.copies import Stacked, bind_copies, own_copies
+from jaxmc.kernels.base import Kernel, Setting, Traits, check_kernel
+from jaxmc.kernels.combinator import move
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.proposals import as_source
 from jaxmc.kernels.reference import Reference
+from jaxmc.kernels.stacked import Stacked, bind_copies, own_copies
+from jaxmc.random.noise import Noise
 from jaxmc.tuning.schedule import Phase
 
 
@@ -66,8 +67,8 @@ class ParallelTempering(Stacked):
         reference, rung = self.reference.logdensity(target.space), jnp.arange(len(self.betas))
 
         def explore(i: jax.Array, copy: Any, value: PyTree) -> Any:
-            (value,), info = rebuild(copy).move(
-                noise["explore"].at(i), (target.towards(reference, self.betas[i]),), (value,)
+            (value,), info = move(
+                rebuild(copy), noise["explore"].at(i), (target.towards(reference, self.betas[i]),), (value,)
             )
             return value, info, target.logdensity(value) - reference(value)
 
@@ -87,7 +88,7 @@ class ParallelTempering(Stacked):
         new = Rungs(
             values, rising.at[0].set(True).at[-1].set(False), heated.at[0].set(not self.tuning), 1 - state.parity
         )
-        info = jax.tree.map(lambda x: x[-1], infos).with_events(round_trip=rising[-1], never_hot=~heated[-1])
+        info = jax.tree.map(lambda x: x[-1], infos).with_events(_round_trip=rising[-1], _never_hot=~heated[-1])
         if self.tuning:
             cold = self.reference.coordinates(target.space, self.read(target, new))
             info = dataclasses.replace(info, evidence=(infos, 1 - swaps.acceptance_probability.mean(-1), cold))
@@ -131,8 +132,10 @@ class ParallelTempering(Stacked):
     def freeze(self) -> Self:
         return super().freeze()._with(tuning=False)
 
-    def needs(self) -> Needs:
-        return self.kernel.needs().join(Needs(pace=6 * len(self.betas), tunes=True))
-
-    def cost(self) -> Any:
-        return 2 * self.kernel.cost()
+    def traits(self) -> Traits:
+        """A round trip takes a few steps for each rung."""
+        inner = self.kernel.traits()
+        steps = max(inner.mixing_steps, 6 * len(self.betas))
+        return dataclasses.replace(
+            inner, mixing_steps=steps, tunes=True, compares_densities=True, cost=lambda: 2 * inner.cost()
+        )

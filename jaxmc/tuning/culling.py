@@ -5,8 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.tree import pytree
+from jaxmc.random.noise import Noise
 
 
 @pytree

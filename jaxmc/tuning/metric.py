@@ -13,7 +13,11 @@ from jaxmc.core.tree import PyTree, matmul, namespace, pytree
 
 @pytree
 class Metric:
-    """A covariance F F^T. The `factor` F is lower triangular, or a vector that stands for a diagonal."""
+    """A covariance F F^T. The `factor` F is lower triangular, or a vector that stands for a diagonal.
+
+    >>> jaxmc.extend.Metric(jnp.array([1.0, 3.0])).displace(jnp.ones((2, 1))).tolist()
+    [[1.0], [3.0]]
+    """
 
     factor: jax.Array
 
@@ -28,11 +32,15 @@ class Metric:
         if getattr(scale, "shape", ()) in ((), (size,)) and jax.tree.structure(scale).num_nodes == 1:
             return Metric(namespace(scale).full(size, scale, space.dtype))
         try:
-            leaves = jax.tree.leaves(jax.tree.broadcast(scale, space.numbered()))
+            leaves = jax.tree.leaves(jax.tree.broadcast(scale, space.layout.numbered()))
             parts = [jnp.broadcast_to(x, shape).ravel() for x, shape in zip(leaves, space.free_shapes, strict=True)]
         except ValueError:
             raise ValueError(f"scale must be a number, or be shaped like the position, not {scale!r}.") from None
         return Metric(jnp.concatenate(parts).astype(space.dtype))
+
+    @property
+    def dimension(self) -> int:
+        return self.factor.shape[-1]
 
     @property
     def dense(self) -> bool:
@@ -65,7 +73,7 @@ def contrasts(values: jax.Array, lag: jax.Array) -> jax.Array:
     return (values - jnp.roll(values, lag, -1)) * math.sqrt(0.5)
 
 
-def subdued(*differences: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+def winsorized(*differences: jax.Array) -> tuple[list[jax.Array], jax.Array]:
     """The differences, with outliers shrunk and those that are not finite zeroed, and how many are left."""
     sizes = jnp.stack([jnp.sum(x**2, 0) for x in differences])
     usable = jnp.isfinite(sizes).all(0) & (sizes[0] > 0)

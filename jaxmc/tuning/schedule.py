@@ -7,20 +7,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.noise import Noise
 from jaxmc.core.tree import pytree
+from jaxmc.random.noise import Noise
 from jaxmc.tuning.culling import Discards, cull
 
 _SEEN = 256  # pilots whose quartiles are taken
+# How far an interquartile range may change, and a median move in units of it, in a window that counts as steady. Both
+# are several times the sampling error of 64 pilots.
+_STEADY_RATIO, _STEADY_SHIFT = 2.7, 0.75
 
 
 @pytree
 class Phase:
-    """What a kernel's `update` is told."""
+    """What a kernel's `update` is told.
+
+    >>> def update(self, info, phase: jaxmc.extend.Phase):
+    ...     gain = jnp.where(phase.searching, 1.0, 0.2)
+    ...     return dataclasses.replace(self, width=self.width * jnp.exp(gain * (info.accepted.mean() - 0.44)))
+    """
 
     step: jax.Array
     searching: jax.Array  # invariance does not matter yet: only getting there
-    refit: jax.Array
+    refit: jax.Array  # whether a metric may be fitted anew now
     parents: jax.Array  # the pilot that each one is now a copy of
 
 
@@ -36,31 +44,33 @@ class Schedule:
     discards: Discards
 
     @staticmethod
-    def start(rows: jax.Array, pace: Any, search: Any, refinement: Any) -> "Schedule":
+    def start(rows: jax.Array, window: Any, search: Any, refinement: Any) -> "Schedule":
         """The last of the `rows` is the log-density."""
         zero, unknown = jnp.int32(0), jnp.full((3, len(rows)), jnp.nan, rows.dtype)
         discards = Discards(zero, jnp.array(-jnp.inf, rows.dtype))
-        return Schedule(zero, pace, pace, search, refinement, unknown, rows[-1], discards)
+        return Schedule(zero, window, window, search, refinement, unknown, rows[-1], discards)
 
     @property
     def end(self) -> jax.Array:
         return self.search_end + self.refinement
 
-    def tick(
-        self, noise: Noise, look: Callable[[], tuple[jax.Array, jax.Array | None]], grain: Any
+    def count_step(
+        self, noise: Noise, measure: Callable[[], tuple[jax.Array, jax.Array | None]], least_spread: Any
     ) -> tuple["Schedule", Phase]:
-        """Count a step. `look()` gives the rows and the log-volumes. A spread under a row's `grain` counts as that."""
+        """`measure()` gives the rows and the log-volumes. A spread under a row's `least_spread` counts as that."""
         now = dataclasses.replace(self, step=self.step + 1)
         themselves = jnp.arange(noise.num_chains, dtype=jnp.int32)
 
-        def review() -> tuple[Schedule, jax.Array]:
-            rows, log_volume = look()
+        def end_window() -> tuple[Schedule, jax.Array]:
+            rows, log_volume = measure()
             seen = jnp.sort(rows[:, :_SEEN], -1)
             quartiles = jnp.stack([seen[:, k * seen.shape[1] // 4] for k in (1, 2, 3)])
-            old, new = (jnp.maximum(q[2] - q[0], grain) for q in (self.quartiles, quartiles))
+            old, new = (jnp.maximum(q[2] - q[0], least_spread) for q in (self.quartiles, quartiles))
             shift = jnp.abs(quartiles[1] - self.quartiles[1])
-            spread_out = jnp.all(new[:-1] <= 2.7 * old[:-1])  # until then, no pilot's room can be told
-            steady = jnp.all((new <= 2.7 * old) & (old <= 2.7 * new) & (shift <= 0.75 * new))
+            spread_out = jnp.all(new[:-1] <= _STEADY_RATIO * old[:-1])  # until then, no pilot's volume can be told
+            steady = jnp.all(
+                (new <= _STEADY_RATIO * old) & (old <= _STEADY_RATIO * new) & (shift <= _STEADY_SHIFT * new)
+            )
             parents, discards = themselves, self.discards
             if log_volume is not None:
                 offsets = 2 * jnp.abs(rows[:-1] - quartiles[1, :-1, None]) + new[:-1, None] / 2
@@ -75,7 +85,7 @@ class Schedule:
             return after, parents
 
         due = (now.step == self.window_end) & (now.step <= self.search_end)
-        after, parents = jax.lax.cond(due, review, lambda: (now, themselves))
+        after, parents = jax.lax.cond(due, end_window, lambda: (now, themselves))
         refined, third = after.step - after.search_end, jnp.maximum(self.refinement // 3, 1)
         refit = (refined <= 0) | (refined == third) | (refined == 2 * third)
         return after, Phase(after.step, refined < 0, refit, parents)

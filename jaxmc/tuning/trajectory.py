@@ -12,7 +12,7 @@ ROUGH = 8.0  # an energy error that a step which suits the whole target hardly e
 
 
 @pytree
-class Reach:
+class TrajectoryTuner:
     """Running estimates, in the whitened frame."""
 
     direction: jax.Array  # of the largest variance, by power iteration
@@ -21,10 +21,10 @@ class Reach:
     rough: jax.Array  # the rate of large energy errors
 
     @staticmethod
-    def start(size: int, dtype: jnp.dtype) -> "Reach":
+    def start(size: int, dtype: jnp.dtype) -> "TrajectoryTuner":
         direction = np.random.default_rng(0).normal(size=size)
         values = direction / np.linalg.norm(direction), 1, 1, 0
-        return Reach(*(jnp.asarray(value, dtype) for value in values))
+        return TrajectoryTuner(*(jnp.asarray(value, dtype) for value in values))
 
     @property
     def length(self) -> jax.Array:
@@ -32,14 +32,14 @@ class Reach:
         return math.pi / 2 * jnp.sqrt(self.variance) * self.share
 
     @property
-    def caution(self) -> jax.Array:
+    def substep_rate(self) -> jax.Array:
         """The share of trajectories that take half or quarter steps, so as to enter regions of high curvature."""
         return 2 / 3 * jnp.minimum(100 * self.rough, 1)
 
     @property
-    def detour(self) -> jax.Array:
+    def bend_factor(self) -> jax.Array:
         """A target that is both rough and wider than its curvature suggests is bent, so the way across it is longer."""
-        return 1 + self.caution * jnp.clip(self.variance - 1, 0, 3)
+        return 1 + self.substep_rate * jnp.clip(self.variance - 1, 0, 3)
 
     def update(
         self,
@@ -48,18 +48,18 @@ class Reach:
         walls: jax.Array,
         rough: jax.Array,
         searching: jax.Array,
-        brief: bool,
-    ) -> "Reach":
-        """A `brief` trajectory goes by curvature: the spread across chains overstates a conditional's or a mode's."""
+        nested: bool,
+    ) -> "TrajectoryTuner":
+        """A `nested` kernel goes by curvature: the spread across chains overstates a conditional's or a mode's."""
         x, g = differences
         # Even chains find the direction and odd ones measure it, or in many dimensions noise would pass for variance.
         projection, odd = matmul(self.direction, x), np.arange(x.shape[1]) % 2 == 1
         variance = 2 * jnp.sum(projection**2, where=odd) / count
         direction = 3 * self.direction + matmul(x, jnp.where(odd, 0, projection)) / jnp.sum(projection**2) * 2
-        if brief:
+        if nested:
             variance = jnp.minimum(variance, 1.5 * len(g) * count / jnp.sum(g**2))
         variance = jnp.clip(variance, 1e-6, 1e6)
-        new = Reach(
+        new = TrajectoryTuner(
             direction / jnp.linalg.norm(direction),
             self.variance * (variance / self.variance) ** jnp.where(searching, 0.5, 0.15).astype(x.dtype),
             jnp.where(searching, 1, jnp.minimum(self.share * jnp.exp(0.3 - walls.mean(dtype=x.dtype)), 1)),

@@ -30,6 +30,7 @@ def test_a_second_trace_is_the_same_program(name):
     assert first == second
 
 
+@pytest.mark.as_users
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_default_sample_matches_importance_sampling_by_vmap(name):
     def logdensity(x):

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import jaxmc
-from jaxmc.core import machine
+from jaxmc._backend import machine
 from tests.helpers import key, normal
 
 CONTAINERS = {

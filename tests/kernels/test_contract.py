@@ -11,11 +11,13 @@ from scipy import stats
 import jaxmc
 from jaxmc import constraints
 from jaxmc import distributions as dist
-from jaxmc.core.noise import Noise
-from jaxmc.core.tree import chains_last
-from jaxmc.extend import Info, Kernel, accept, pytree
+from jaxmc.core.positions import make_space
+from jaxmc.core.target import Model
+from jaxmc.core.tree import chains_last, take_chains
+from jaxmc.extend import Info, Kernel, Setting, accept, pytree
 from jaxmc.kernels.metropolis import MetropolisHastings
 from jaxmc.kernels.tempering import ParallelTempering
+from jaxmc.random.noise import Noise
 from tests.helpers import assert_covers, assert_same, key, quietly
 from tests.kernels.zoo import CONTINUOUS, DISCRETE, ZOO, exact_a, scaling, spin
 
@@ -133,7 +135,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(name, monkeypatch):
-    monkeypatch.setattr("jaxmc.chains.sample.audit", lambda *_: np.False_)
+    monkeypatch.setattr("jaxmc.mcmc.sample.audit", lambda *_, **__: np.False_)
     assert invariance(*FAULTS[name])[0] < 1e-5
 
 
@@ -154,3 +156,34 @@ def test_an_unfinished_kernel_is_told_what_it_lacks():
         jaxmc.sample(key(), jnp.sin, 0.0, Plain())
     with pytest.raises(TypeError, match="method advance"):
         jaxmc.sample(key(), jnp.sin, 0.0, pytree(Plain)())
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_no_two_draws_in_a_step_share_their_noise(name, monkeypatch, unoptimised):
+    """Keys are spent on counters at once, so `jax.debug_key_reuse` could never see this."""
+    assert len(sources := sources_of_a_step(*ZOO[name], monkeypatch)) == len(set(sources)) > 0
+
+
+def test_shared_noise_is_seen(monkeypatch):
+    assert len(sources := sources_of_a_step(ReusedKey(), CONTINUOUS, monkeypatch)) == 2 and len(set(sources)) == 1
+
+
+def sources_of_a_step(kernel, problem, monkeypatch):
+    """The cipher's key for every draw that one step makes."""
+    starts, sources, source = chains_last(problem.exact(np.random.default_rng(0), 8)), [], Noise._source.fget
+    space = make_space(take_chains(starts, 0), problem.constraints)
+    model = Model.of(problem.logdensity, space, ())
+    kernel = kernel.bind(Setting.of(model, (), 8))
+
+    def recorded(noise):
+        found = source(noise)
+        jax.debug.callback(lambda *words: sources.append(tuple(map(int, words))), found.k0, found.k1)
+        return found
+
+    def step(noise):
+        return kernel.advance(noise, model.target(), kernel.start(model.target(), starts))
+
+    monkeypatch.setattr(Noise, "_source", property(recorded))
+    jax.block_until_ready(jax.jit(step)(Noise.of(jnp.array([1, 2], jnp.uint32), 8)))
+    jax.effects_barrier()
+    return sources

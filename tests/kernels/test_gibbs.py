@@ -81,6 +81,7 @@ def test_the_change_point_with_an_hmc_block():
     assert np.abs(np.bincount(change, minlength=100) / len(change) - change_point.exact()).sum() / 2 < 0.02
 
 
+@pytest.mark.as_users
 def test_the_critical_ising_energy_at_32_by_32():
     options = {"args": (ising.CRITICAL,), "record": ising.energy, "num_chains": 128, "thin": 10}
     run = jaxmc.sample(key(), ising.logdensity, np.ones((32, 32), np.int8), ising.kernel(32), **options)
@@ -148,7 +149,9 @@ def test_the_trace_of_a_sweep_does_not_grow_with_its_length(monkeypatch):
         ).count(" = ")
 
     assert size(50_000) <= size(5000) + 5
-    monkeypatch.setattr("jaxmc.core.fusion.WORTH_A_LOOP", 0)  # or only the larger gets the fixed cost of `untiled`
+    monkeypatch.setattr(
+        "jaxmc._backend.fusion.WORTH_A_LOOP", 0
+    )  # or only the larger gets the fixed cost of `without_stall`
     assert size(5000) <= size(500) + 5
 
 

@@ -1,0 +1,61 @@
+"""Evaluating a jaxpr for all chains at once, with the chains kept on the last axis throughout.
+
+`vmap` moves its axis to the front whenever an elementwise operation mixes in data, and XLA then spends more time
+transposing than computing. Here such operands are broadcast instead. Every other operation is left to `vmap`,
+one at a time. It is for jaxprs whose primitives are all `INTERPRETABLE`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxmc._backend.fusion import without_stall
+from jaxmc._backend.softplus import is_logaddexp, logaddexp
+
+_ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
+_ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
+_BARE = {"integer_pow", "square", "abs", "mul"}  # which often have a loop to themselves, before a sum
+
+Value = tuple[Any, bool]  # an array, and whether it has a chain axis
+
+
+def evaluate_for_chains(closed: core.ClosedJaxpr, inputs: Sequence[Value], num_chains: int) -> list[Value]:
+    jaxpr = closed.jaxpr
+    known = dict(
+        zip((*jaxpr.constvars, *jaxpr.invars), [(x, False) for x in closed.consts] + list(inputs), strict=True)
+    )
+
+    def read(var: Any) -> Value:
+        return (var.val, False) if isinstance(var, core.Literal) else known[var]
+
+    for eqn in jaxpr.eqns:
+        operands = list(map(read, eqn.invars))
+        results = _apply(jaxpr, eqn, operands, num_chains)
+        if eqn.primitive.name in _BARE and all(batched for _, batched in operands):
+            results = [(without_stall(results[0][0]), True)]
+        known.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def with_chains(value: Value, shape: tuple[int, ...], num_chains: int) -> jax.Array:
+    array, batched = value
+    return jnp.broadcast_to(array if batched else jnp.expand_dims(array, -1), (*shape, num_chains))
+
+
+def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_chains: int) -> list[Value]:
+    name, batched = eqn.primitive.name, any(flag for _, flag in operands)
+    if batched and name == "jit":
+        return evaluate_for_chains(eqn.params["jaxpr"], operands, num_chains)
+    if batched and (name in _ELEMENTWISE or is_logaddexp(eqn)):
+        arrays = [with_chains(x, eqn.outvars[0].aval.shape, num_chains) for x in operands]
+        return [(eqn.primitive.bind(*arrays, **eqn.params) if name in _ELEMENTWISE else logaddexp(*arrays), True)]
+    values = {var: x for var, x in zip(eqn.invars, operands, strict=True) if not isinstance(var, core.Literal)}
+    info = jaxpr.debug_info._replace(arg_names=("",) * len(values), result_paths=("",) * len(eqn.outvars))
+    alone = core.Jaxpr((), list(values), eqn.outvars, [eqn], eqn.effects, info)
+    fn = core.jaxpr_as_fun(core.ClosedJaxpr(alone, ()))
+    if batched:
+        fn = jax.vmap(fn, [-1 if flag else None for _, flag in values.values()], -1)
+    return [(result, batched) for result in fn(*(x for x, _ in values.values()))]

@@ -1,0 +1,84 @@
+"""A traced function's code, as a value: two traces that compute the same are equal."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxmc._backend import jaxprs
+from jaxmc._backend.batching import evaluate_for_chains, with_chains
+from jaxmc._backend.fingerprint import describe, fingerprint, has_own_rules
+from jaxmc._backend.overflow import Bound, may_overflow
+from jaxmc._backend.primitives import INTERPRETABLE
+from jaxmc._backend.switch import is_plain
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A jaxpr of data, which all chains share, and then of one chain's inputs."""
+
+    jaxpr: core.ClosedJaxpr = dataclasses.field(compare=False, repr=False)
+    output: Any = dataclasses.field(compare=False, repr=False)  # a tree of shapes and dtypes
+    code: Hashable = dataclasses.field(hash=False, repr=False)
+    digest: int  # of the code, which would be slow to hash again and again
+    structures: Hashable  # of the inputs and the output
+    width: int  # the elements in the largest array that is computed from the inputs
+    primitives: frozenset[str]  # those of any derivative rules too
+
+    @staticmethod
+    def of(
+        fn: Callable[[Any, Any], Any], data: tuple[jax.Array, ...], inputs: Any, own: Callable[[Any], jax.Array]
+    ) -> tuple["Program", tuple[jax.Array, ...]]:
+        """Trace `fn(data, inputs)`. The arrays that it closes over are returned as `own` copies, and precede `data`."""
+        chosen = jax.config.jax_default_matmul_precision
+        with contextlib.nullcontext() if chosen else jax.default_matmul_precision("highest"):
+            closed, output = jax.make_jaxpr(fn, return_shape=True)(data, inputs)
+            constants = tuple(map(own, closed.consts))
+            # No NumPy array may stay in the jaxpr, or in a `jit` inside it. JAX reuses its conversion of one for as
+            # long as any jaxpr holds that, which would hide a later change in place.
+            jaxpr = jaxprs.rewritten(closed, constant=lambda x: x if isinstance(x, jax.Array) else np.array(x))
+            if constants:
+                inner, leaves = jaxpr.jaxpr, (*data, *jax.tree.leaves(inputs))
+                jaxpr = jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(inner, c, *x))(constants, leaves)
+            rules, in_rules = _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else (None, frozenset())
+        code, structures = (fingerprint(jaxpr.jaxpr), rules), (jax.tree.structure(inputs), jax.tree.structure(output))
+        width, primitives = jaxprs.width(jaxpr.jaxpr, len(constants) + len(data)), jaxprs.primitives(jaxpr.jaxpr)
+        return Program(jaxpr, output, code, hash(code), structures, width, primitives | in_rules), constants
+
+    def __call__(self, data: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self.output), core.jaxpr_as_fun(self.jaxpr)(*data, *inputs))
+
+    def over_chains(self, data: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        """The results for all chains, which lie on the last axis of every input."""
+        if is_plain() or not self.primitives <= INTERPRETABLE:
+            return jax.vmap(lambda x: self(data, x), -1, -1)(inputs)
+        chains, (outputs, structure) = inputs[0].shape[-1], jax.tree.flatten(self.output)
+        results = evaluate_for_chains(self.jaxpr, [(x, False) for x in data] + [(x, True) for x in inputs], chains)
+        return structure.unflatten(with_chains(x, like.shape, chains) for x, like in zip(results, outputs, strict=True))
+
+    def may_overflow(self, bounds: list[Bound]) -> bool:
+        """Given the size of each item of data that stands for a Python int, and None for the others."""
+        jaxpr = self.jaxpr.jaxpr
+        return any(bounds) and may_overflow(jaxpr, bounds + [None] * (len(jaxpr.invars) - len(bounds)))
+
+
+def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, frozenset[str]]:
+    """The fingerprint of the jaxpr's derivative, which shows what its custom rules do, and its primitives."""
+
+    def floating(*inputs: jax.Array) -> list[jax.Array]:
+        return [y for y in core.jaxpr_as_fun(jaxpr)(*inputs) if jnp.issubdtype(y.dtype, jnp.inexact)]
+
+    def pulled_back(*inputs: jax.Array) -> Any:
+        outputs, pull = jax.vjp(floating, *inputs)
+        return [y for y in pull([jnp.ones_like(y) for y in outputs]) if y.dtype != jax.dtypes.float0]
+
+    try:
+        derivative = jax.make_jaxpr(pulled_back)(*jaxpr.in_avals)
+    except (ValueError, TypeError, NotImplementedError):
+        return object(), frozenset({"unknown"})  # equal to nothing, which costs a compilation and is never wrong
+    return describe(derivative), jaxprs.primitives(derivative.jaxpr)

@@ -1,0 +1,192 @@
+"""Sequential Monte Carlo from the prior to the posterior, by adaptive tempering."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
+from jaxmc.convergence.monitor import Monitored
+from jaxmc.core.derivatives import influence, stopped
+from jaxmc.core.errors import happened, whole_number
+from jaxmc.core.groups import Groups
+from jaxmc.core.positions import make_space
+from jaxmc.core.target import Model, trace_density
+from jaxmc.core.traced import as_args
+from jaxmc.core.tree import PyTree, nan_where, pytree, take_chains, where
+from jaxmc.distributions.law import Law
+from jaxmc.independent.problem import COARSE, Problem, as_draws, as_packs
+from jaxmc.independent.weighted import WeightedDraws
+from jaxmc.kernels.base import Kernel, Setting, check_kernel, continuous_leaves
+from jaxmc.kernels.hmc import hmc
+from jaxmc.random.noise import Noise, seed
+from jaxmc.tuning.schedule import Phase
+
+_ISLANDS, _MAX_STAGES, _MAX_MOVES, _TRIAL_MOVES = 16, 1000, 200, 24
+_KEPT = 0.6  # the effective share of the particles that each rise in temperature keeps
+_MEMORY = 0.25  # the correlation with their resampled selves at which particles have moved enough
+
+
+@standard_numerics()
+def smc(
+    key: jax.Array,
+    log_likelihood: Callable[..., Any],
+    prior: Any,
+    *,
+    num_particles: int = 4096,
+    kernel: Kernel = hmc(),
+    args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
+) -> WeightedDraws:
+    """Carry draws from `prior` through prior * likelihood^b, b rising from 0 to 1 (Del Moral, Doucet and Jasra 2006).
+
+    Each stage reweights, resamples, and moves by `kernel`, which is tuned as it goes, until the particles have
+    forgotten their parents. They live on 16 islands that never exchange any, whose spread gives the error bars. The
+    result's `log_normalizer` is the log-evidence.
+
+    >>> result = jaxmc.smc(key, lambda x: dist.Normal(x, 1.0).log_prob(2.0), dist.Normal(0.0, 1.0))
+    >>> bool(abs(result.log_normalizer.value - dist.Normal(0.0, 2**0.5).log_prob(2.0)) < 0.1)
+    True
+    """
+    count, args, law = (
+        whole_number("num_particles", num_particles, 4 * _ISLANDS),
+        as_args(args),
+        Law.fixed(prior, "prior"),
+    )
+    space = make_space(law.layout.example(), constraints)
+    trace_density(log_likelihood, law.layout.example(), args, "log_likelihood")
+    if not all(
+        jnp.issubdtype(space.layout.dtypes[i], jnp.floating)
+        for i in continuous_leaves(check_kernel(kernel, "kernel"), space.layout.numbered())
+    ):
+        raise TypeError(
+            "The prior gives integers, but the kernel moves continuously. Pass kernel= with enumeration or metropolis."
+        )
+    model = Model.of(lambda x, *args: law.density(x, None) + log_likelihood(x, *args), space, args)
+    kernel = kernel.bind(Setting.of(model, args, count, nested=True))
+    packs, log_weights, broken, coarse, reliable = _run(*stopped((Problem(model, law), kernel)), seed(key), count)
+    if happened(coarse):
+        raise ValueError(COARSE)
+    if happened(broken):
+        raise ValueError(
+            f"SMC could not reach the posterior in {_MAX_STAGES} stages, or found no prior draw with a finite "
+            "likelihood. Check the log-likelihood for NaN and +inf, and that the prior covers its support."
+        )
+    source = as_draws(model, packs, log_weights, broken, _islands(count))
+    return WeightedDraws(
+        reliable,
+        source,
+        influence(model),
+        "A few islands of particles dominate it: raise num_particles, or try another kernel.",
+    )
+
+
+def _islands(count: int) -> Groups:
+    return Groups(count, _ISLANDS, count // _ISLANDS)
+
+
+@pytree
+class _Stage:
+    number: jax.Array
+    beta: jax.Array
+    kernel: Kernel
+    particles: PyTree
+    log_evidence: jax.Array  # of each island
+
+
+@compiled(static=(3,))
+def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> Any:
+    noise, islands, space = Noise.of(key_bits, count), _islands(count), problem.model.space
+    monitored = Monitored(space, continuous_leaves(kernel, space.layout.numbered()))
+
+    def move(stage: _Stage) -> tuple[Kernel, PyTree]:
+        """The first stage only tunes the kernel, on copies of the prior draws."""
+        target, trial = problem.model.target().towards(problem.law.log_prob, stage.beta), stage.number == 0
+        before = _standardized(monitored.rows(stage.particles, jnp.zeros(count))[:-1])
+
+        def step(carry: Any) -> Any:
+            turn, kernel, state, _ = carry
+            state, info = kernel.advance(noise["move"].at(stage.number).at(turn), target, state)
+            after = _standardized(monitored.rows(kernel.read(target, state), jnp.zeros(count))[:-1])
+            memory = jnp.nan_to_num(jnp.mean(before * after, -1)).max()
+            phase = Phase(turn + stage.number, jnp.array(False), jnp.array(True), jnp.arange(count))
+            return turn + 1, kernel.update(info, phase), state, memory
+
+        def going(carry: Any) -> jax.Array:
+            return jnp.where(
+                trial, carry[0] < _TRIAL_MOVES, (carry[0] < 3) | ((carry[3] > _MEMORY) & (carry[0] < _MAX_MOVES))
+            )
+
+        carry = jnp.int32(0), stage.kernel, stage.kernel.start(target, stage.particles), jnp.ones((), before.dtype)
+        _, kernel, state, _ = jax.lax.while_loop(going, step, carry)
+        return kernel, where(trial, stage.particles, kernel.read(target, state))
+
+    def advance(carry: tuple[_Stage, jax.Array]) -> tuple[_Stage, jax.Array]:
+        stage = carry[0]
+        kernel, particles = move(stage)
+        log_likelihood = problem.log_ratio(particles)[0]
+        rise = _next_rise(log_likelihood, 1 - stage.beta)
+        log_mean, parents = _resample(
+            noise["resample"].at(stage.number),
+            islands,
+            jnp.where(log_likelihood > -jnp.inf, rise * log_likelihood, -jnp.inf),
+        )
+        beta = jnp.where(rise >= 1 - stage.beta, 1, stage.beta + rise)
+        new = _Stage(stage.number + 1, beta, kernel, take_chains(particles, parents), stage.log_evidence + log_mean)
+        return new, stage.beta >= 1
+
+    particles, sound = problem.law.draw(noise["prior"])
+    dtype = jax.eval_shape(problem.log_ratio, particles)[0].dtype
+    first = _Stage(
+        jnp.int32(0), jnp.zeros((), dtype), kernel.begin_tuning(count), particles, jnp.zeros(_ISLANDS, dtype)
+    )
+
+    def going(carry: tuple[_Stage, jax.Array]) -> jax.Array:
+        return ~carry[1] & (carry[0].number < _MAX_STAGES) & jnp.isfinite(carry[0].log_evidence.max())
+
+    last, done = jax.lax.while_loop(going, advance, (first, jnp.array(False)))
+    coarse = problem.coarse(last.particles, last.log_evidence[islands.members])
+    broken = ~done | coarse | ~sound.all() | ~jnp.isfinite(last.log_evidence.max())
+    reliable = ~broken & (1 / jnp.sum(jax.nn.softmax(last.log_evidence) ** 2) > _ISLANDS / 3)
+    results = as_packs(problem.model, last.particles), last.log_evidence[islands.members][:, None]
+    return *nan_where(broken, results), broken, coarse, reliable
+
+
+def _standardized(rows: jax.Array) -> jax.Array:
+    return (rows - rows.mean(-1, keepdims=True)) / rows.std(-1, keepdims=True)
+
+
+def _next_rise(log_likelihood: jax.Array, room: jax.Array) -> jax.Array:
+    """By bisection on its logarithm."""
+    offsets = log_likelihood - log_likelihood.max()
+    wanted = _KEPT * jnp.sum(offsets > -jnp.inf)
+
+    def gentle(log_rise: jax.Array) -> jax.Array:
+        weights = jnp.exp(jnp.exp(log_rise) * offsets)
+        return weights.sum() ** 2 >= wanted * jnp.sum(weights**2)
+
+    def halve(turn: jax.Array, low: jax.Array) -> jax.Array:
+        middle = low + (40 * 0.5**turn).astype(low.dtype)
+        return jnp.where(gentle(middle), middle, low)
+
+    return jnp.minimum(jnp.exp(jax.lax.fori_loop(0, 14, halve, jnp.full_like(room, math.log(1e-34)))), room)
+
+
+def _resample(noise: Noise, islands: Groups, log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each island's log mean weight, and parents from the same island by systematic resampling."""
+    members, sizes = islands.members, islands.sizes
+    tops = jax.ops.segment_max(log_weights, members, islands.count)
+    weights = jnp.where(jnp.isfinite(tops)[members], jnp.exp(log_weights - tops[members]), 1)
+    means = islands.mean(weights)
+    firsts = (sizes.cumsum() - sizes)[members]
+    # Scaled to a mean of 1 on each island, the running sum passes each island's last index as it leaves it.
+    ends = jnp.cumsum(weights / means[members])
+    ticks = jnp.arange(len(members)) + noise.resized(islands.count).uniform()[members]
+    parents = jnp.clip(jnp.searchsorted(ends, ticks), firsts, firsts + sizes[members] - 1)
+    alive = jax.ops.segment_max(jnp.where(weights > 0, jnp.arange(len(members)), 0), members, islands.count)
+    return tops + jnp.log(means), jnp.where(
+        weights[parents] > 0, parents, alive[members]
+    )  # rounding may pick a dead one

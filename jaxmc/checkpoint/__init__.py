@@ -1,0 +1,1 @@
+"""The file in which a run is saved as it goes."""

@@ -1,0 +1,113 @@
+"""Telling whether a checkpoint was written by the same call.
+
+The key, settings, data and start are compared exactly. A function cannot be, across versions of JAX or
+jaxmc, so the model is compared by what it gives at the starts. Otherwise the traces of all functions are compared too.
+"""
+
+import dataclasses
+import hashlib
+import pathlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.checkpoint.archive import Arrays
+from jaxmc.checkpoint.names import class_name, named_leaves
+from jaxmc.core.devices import to_host
+from jaxmc.core.layout import Layout
+from jaxmc.core.target import Model
+from jaxmc.core.traced import Traced, is_function
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.combinator import Combinator
+
+# The fields of a kernel that its outline shows, besides Python floats.
+_OUTLINED = "name", "fixed", "num_steps", "max_depth", "packed_classes"
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """All that tells one call of `sample` from another."""
+
+    sizes: dict[str, Any]  # num_chains, thin and the like, by name
+    padded_chains: int
+    key_bits: jax.Array
+    args: Any
+    init: Any
+    model: Model
+    record: Traced | None
+    layout: Layout  # of what is recorded
+    streaming: bool
+    kernel: Kernel  # bound
+    probe: jax.Array  # what is recorded, and the log-density, at the first few starts
+
+
+def identify(call: Call) -> Arrays:
+    """The part of a checkpoint that says whose it is. Each text is part of the format, and must not change."""
+    layout, constraints = call.layout, call.model.space.constraints
+    exact = {name: repr(size) for name, size in call.sizes.items()} | {
+        "key": _digest([call.key_bits]),
+        "args": _digest(_arrays(jax.tree.leaves(jax.tree.map(_as_stored, call.args)))),
+        "init": _digest(_arrays(named_leaves(call.init).values())),
+        "constraints": _digest(_arrays(named_leaves(constraints).values())) + repr(list(map(class_name, constraints))),
+        "record": repr((layout.names, layout.shapes, [dtype.name for dtype in layout.dtypes], call.streaming)),
+        "devices": repr(call.padded_chains),
+        "kernel": _outline(call.kernel) + _digest(_arrays(named_leaves(call.kernel).values())),
+    }
+    nodes = jax.tree.leaves((call.model, call.record, call.kernel, call.init), is_leaf=is_function)
+    code = _digest([x for f in filter(is_function, nodes) for x in (*f.constants, repr(_plain(f.program.code)))])
+    texts = {f"exact/{name}": text for name, text in exact.items()} | {"software": _software(), "trace": code}
+    return {name: np.array(text) for name, text in texts.items()} | {"probe": to_host(call.probe)}
+
+
+def _arrays(leaves: Any) -> list[Any]:
+    return [x for x in leaves if isinstance(x, jax.Array | np.ndarray | bool | str)]
+
+
+def _as_stored(leaf: Any) -> Any:
+    """A Python int as JAX would hold it, or as text if it does not fit."""
+    if type(leaf) is not int:
+        return leaf
+    dtype = jax.dtypes.canonicalize_dtype(int)
+    return np.array(leaf, dtype) if abs(leaf) <= np.iinfo(dtype).max else str(leaf)
+
+
+def difference(saved: Arrays, now: Arrays) -> str | None:
+    """What differs, if anything."""
+    for name in saved:
+        if name.startswith("exact/") and saved[name] != now.get(name):
+            return name.removeprefix("exact/")
+    old, new = saved["probe"], now["probe"]
+    alike = old.shape == new.shape and np.allclose(old, new, 1e-4, 1e-5, equal_nan=True)
+    retraced = saved["software"] == now["software"] and saved["trace"] != now["trace"]
+    return "model or data" if retraced or not alike else None
+
+
+def _digest(items: list[Any]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        array = to_host(item)
+        digest.update(repr((array.dtype.name, array.shape)).encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def _software() -> str:
+    """A digest of everything that shapes a trace, besides the user's code."""
+    sources = sorted(pathlib.Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join([jax.__version__.encode(), *map(pathlib.Path.read_bytes, sources)])).hexdigest()
+
+
+def _outline(kernel: Any) -> str:
+    """The kernel's classes and whole-number settings."""
+    fields = {f.name: getattr(kernel, f.name) for f in dataclasses.fields(kernel)}
+    plain = {name: sorted(x) if isinstance(x, frozenset) else x for name, x in fields.items()}
+    settings = [plain[name] for name in _OUTLINED if name in plain] + [x for x in fields.values() if type(x) is float]
+    children = kernel.children if isinstance(kernel, Combinator) else ()
+    return f"{class_name(kernel)}({_digest([repr(settings)])[:16]}{''.join(map(_outline, children))})"
+
+
+def _plain(code: Any) -> Any:
+    """The parts of a fingerprint that are the same in every process."""
+    return (
+        tuple(map(_plain, code)) if isinstance(code, tuple) else code if isinstance(code, str | int | bytes) else None
+    )

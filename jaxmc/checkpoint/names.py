@@ -1,0 +1,122 @@
+"""The names under which format version 1 stores each array. They are fixed, whatever the fields are called.
+
+An array's name is its path, such as `.kernel.kernels[0].kernel.step_size`. Keys, indices and the fields of users'
+classes stand as they are. The fields of jaxmc's classes stand as they are listed here, and in this order. So if you
+rename a class or a field, change its key here and never its value.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxmc.core.traced import is_function
+from jaxmc.core.tree import T
+
+
+def _same(*fields: str) -> dict[str, str]:
+    return {field: f".{field}" for field in fields}
+
+
+_FIELDS: dict[str, dict[str, str]] = {
+    # The stages
+    "Pilots": _same("kernel", "state", "schedule"),
+    "Schedule": _same("step", "window", "window_end", "search_end", "refinement", "quartiles", "heights", "discards"),
+    "Discards": _same("count", "log_mass"),
+    "BurnIn": {"segment": ".clock"} | _same("over", "capped"),
+    "Finding": _same("found", "value", "row"),
+    "Segment": _same("stream", "origin", "step", "draws", "thin", "stride"),
+    "Chains": _same("state", "counts", "monitor", "moments"),
+    "Info": _same("acceptance_probability", "accepted", "events", "parts", "evidence"),
+    "Monitor": _same("centre", "scale", "counts", "means", "squares", "beyond"),
+    "RunningMoments": _same("counts", "mean", "squares"),
+    "Sum": _same("total", "lost"),
+    # The kernels' states
+    "Point": _same("coordinates", "logdensity", "gradient"),
+    "Rungs": _same("values", "rising", "heated", "parity"),
+    # The kernels
+    "Adaptive": _same("step_size", "metric", "tuner"),
+    "Hamiltonian": _same("target_acceptance"),
+    "HMC": _same("trajectory_length") | {"substep_rate": ".caution"},
+    "Ensemble": _same("stretch"),
+    "Conditional": _same("law"),
+    "MetropolisHastings": _same("law"),
+    "Metropolis": _same("mover"),
+    "EllipticalSlice": _same("law", "centre"),
+    "Law": _same("source", "density"),
+    "Enumeration": _same("values"),
+    "Wrapper": _same("kernel"),
+    "Cycle": _same("kernels"),
+    "Mixture": _same("weights"),
+    "ParallelTempering": _same("betas", "reference"),
+    "Reference": _same("prior", "loc", "scale"),
+    "Bounded": _same("lower", "upper"),
+    # Tuning
+    "Warmup": {"kernel": ""},
+    "HMCWarmup": {"lengths": ".reach"},
+    "TrajectoryTuner": _same("direction", "variance", "share", "rough"),
+    "Tuner": _same("searching", "scatter") | {"steps_since_fit": ".since", "local_scale": ".room"},
+    "Scatter": _same("squares", "count"),
+    "Metric": _same("factor"),
+}
+_EVENTS = {
+    "_wall": "wall",
+    "_rough": "rough",
+    "_quartered": "finest",
+    "_rough_when_quartered": "rough_at_finest",
+    "_truncated": "cramped",
+    "_skipped": "skipped",
+    "_round_trip": "round_trip",
+    "_never_hot": "never_hot",
+}
+# The classes by whose names a run's identity describes its kernel and its constraints.
+_CLASSES = {
+    name: name
+    for names in (
+        ("RandomWalk", "MALA", "HMC", "NUTS", "Slice", "EllipticalSlice", "Ensemble", "Metropolis"),
+        ("MetropolisHastings", "Conditional", "Enumeration", "Block", "Gibbs", "RandomScan", "Mixture"),
+        ("Coordinatewise", "Chromatic", "ParallelTempering", "Bounded", "Simplex", "Ordered", "CorrCholesky"),
+    )
+    for name in names
+}
+
+
+def is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("jaxmc.")
+
+
+def class_name(node: Any) -> str:
+    return _CLASSES[type(node).__name__] if is_ours(type(node)) else type(node).__name__
+
+
+def map_named(fn: Callable[[str, Any], Any], node: T, name: str = "") -> T:
+    """`node`, with `fn(name, leaf)` in place of each leaf, in the format's order. Traced functions are skipped."""
+    if is_function(node):
+        return node
+    if jax.tree_util.all_leaves([node]):
+        return fn(name, node)
+    pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    children = [child for _, child in pairs]
+    for i, suffix in _suffixes(node, [key for (key,), _ in pairs], name):
+        children[i] = map_named(fn, children[i], name + suffix)
+    return structure.unflatten(children)
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    map_named(leaves.setdefault, tree)
+    return leaves
+
+
+def _suffixes(node: Any, keys: list[Any], name: str) -> list[tuple[int, str]]:
+    """Each child's place, and what it adds to the name."""
+    if isinstance(node, dict) and name.endswith(".events"):
+        return [(i, f"[{_EVENTS.get(key.key, key.key)!r}]") for i, key in enumerate(keys)]
+    listed: dict[str, str] = {}
+    for kind in filter(is_ours, reversed(type(node).__mro__)):
+        listed |= _FIELDS.get(kind.__name__, {})
+    fields = [getattr(key, "name", None) for key in keys]
+    others = [(i, str(key)) for i, key in enumerate(keys) if fields[i] not in listed]
+    if others and is_ours(type(node)):
+        raise NotImplementedError(f"The checkpoint format has no name for {type(node).__name__}{others[0][1]}.")
+    return [(fields.index(field), suffix) for field, suffix in listed.items()] + others

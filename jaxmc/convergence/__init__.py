@@ -1,0 +1,1 @@
+"""What is monitored as the chains run, and the checks behind `converged`."""

@@ -1,0 +1,305 @@
+"""Every check behind `run.converged`, each beside the message that says what to do about it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.convergence import statistics
+from jaxmc.convergence.evidence import BurnInEnd, Events, LastDraw, Mixing, Resumption, Tuning
+from jaxmc.convergence.findings import Checks, Finding, Kind
+from jaxmc.core.layout import stack_rows
+from jaxmc.core.space import Space
+from jaxmc.core.tree import all_per_chain, count_chains, is_float, namespace
+
+CHECKS = Checks()
+check = CHECKS.add
+
+_MODES = (
+    "If the target has separated modes, use jaxmc.parallel_tempering(kernel) or jaxmc.smc. If it mixes slowly, "
+    "reparametrise, or raise num_warmup. If it is improper, give every leaf a prior."
+)
+_FUNNEL = "Reparametrise: write a hierarchy non-centred, and declare bounds with constraints=."
+
+
+@check(
+    Events,
+    "The run is void: a chain could not start, or a conditional was invalid or wrong. Call sample outside jit for the "
+    "cause.",
+    Kind.HOPELESS,
+)
+def broken(events: Events) -> Finding:
+    """`sample` adds what it finds at the starts, and by auditing the kernel."""
+    return Finding.of(events.total("invalid") > 0)
+
+
+# Floating point
+
+
+@check(Mixing, "{where} is not finite in some draws. Check the log-density, and what is recorded.", Kind.HOPELESS)
+def not_finite(mixing: Mixing) -> Finding:
+    xp = namespace(mixing.monitor)
+    finite = xp.isfinite(mixing.variances.offsets[..., 0]).all(0)  # which is measured from the mean of all chains
+    return Finding.of(~finite.all(), row=xp.argmin(finite))
+
+
+@check(
+    LastDraw,
+    "The log-density is about {value:.2g}, where its float type has too little precision for an accept test. Subtract "
+    "a constant inside each term, or use float64 (jax_enable_x64).",
+)
+def precision(last: LastDraw) -> Finding | None:
+    if last.logdensity is None:
+        return None
+    size = jnp.abs(last.logdensity).mean()
+    return Finding.of(size * jnp.finfo(last.logdensity.dtype).eps > 0.125, size)
+
+
+@check(
+    LastDraw,
+    "{where} varies by only a few steps of its float type's precision. Subtract its centre, or use float64.",
+    counts="coordinate",
+)
+def resolution(last: LastDraw) -> Finding | None:
+    if not last.continuous or count_chains(last.value) < 16:
+        return None
+    space, free = last.free
+    spread = jnp.abs(free - free[:, :1]).mean(-1)
+    coarse = (spread > 0) & (spread < 2 * jnp.finfo(space.dtype).eps * jnp.abs(free[:, 0]))
+    return Finding.of(coarse.any(), row=coarse.argmax())
+
+
+@check(
+    LastDraw,
+    "{where} reached the limit of its float type in {value:.0f} chains. The density may be improper or ignore that "
+    "leaf: give it a prior. If its mass really is that close to a bound, use float64.",
+    Kind.HOPELESS,
+    counts="coordinate",
+)
+def edge(last: LastDraw) -> Finding | None:
+    if not last.continuous:
+        return None
+    space, free = last.free
+    beyond = ~(jnp.abs(free) < jnp.finfo(space.dtype).max ** 0.4)
+    if any(constraint is not None for constraint in space.constraints):
+        beyond |= _near_bound(space, free)
+    count = beyond.sum(-1)
+    return Finding.of(count.max() > 0.003 * free.shape[-1], count.max(), count.argmax())
+
+
+def _near_bound(space: Space, free: jax.Array) -> jax.Array:
+    """The coordinates of leaves that three more units either way would round out of their constraint."""
+    shifted = [jax.tree.leaves(space.constrain(free + shift)[0]) for shift in (-3, 3)]
+    rows = []
+    for i, (constraint, shape) in enumerate(zip(space.constraints, space.free_shapes, strict=True)):
+        inside = jnp.ones((*shape, free.shape[-1]), bool)
+        if constraint is not None:
+            for leaves in shifted:
+                held = constraint.contains(leaves[i])
+                inside &= held if constraint.elementwise else all_per_chain(held)
+        rows.append(~inside.reshape(-1, free.shape[-1]))
+    return jnp.concatenate(rows)
+
+
+@check(
+    Events,
+    "The log-density was +inf at {value:.2%} of proposals. It overflows, or is improper: compute it in log space.",
+)
+def infinite(events: Events) -> Finding:
+    return Finding.of(events.rate("infinite") > 1e-4, events.rate("infinite"))
+
+
+# Hamiltonian trajectories
+
+
+@check(
+    Events,
+    "{value:.2%} of trajectories diverged, so regions of high curvature are being missed. From mala, try hmc. "
+    + _FUNNEL,
+)
+def divergences(events: Events) -> Finding:
+    """Divergences at the full step are mostly harmless where quarter steps are taken too: `curvature` judges those."""
+    limit = namespace(events.counts).where(events.total("_quartered") > 0, 0.1, 1e-3)
+    return Finding.of(events.rate("divergent") > limit, events.rate("divergent"))
+
+
+@check(
+    Events, "{value:.2%} of trajectories diverged even at quarter steps, so a narrow region is being missed. " + _FUNNEL
+)
+def curvature(events: Events) -> Finding | None:
+    """Any chain may make a large energy error in passing. Errors that cluster in the same chains come from a region
+    which is hard to leave, and so to enter.
+    """
+    if (failures := events.by_chain.get("_rough_when_quartered")) is None:
+        return None
+    rate = failures.sum() / namespace(failures).maximum(events.total("_quartered"), 2000)
+    clustered = (failures.var() > 1.3 * failures.mean()) | (len(failures) < 256)
+    return Finding.of((rate > 0.03) | ((rate > 1e-3) & clustered), rate)
+
+
+@check(Events, "The step size collapsed, so trajectories end before they get anywhere. " + _FUNNEL)
+def step_size(events: Events) -> Finding:
+    return Finding.of(events.rate("_truncated") > 0.5)
+
+
+# Chains that do not move
+
+
+@check(
+    Events,
+    "{value:.0f} chains are stuck: they accepted no move. Check their starts, and let a warm-up tune the kernel, or "
+    "widen the proposal's tails.",
+)
+def stuck(events: Events) -> Finding:
+    """A chain is stuck if it accepted nothing where the others' rate promised plenty, or if nothing ever moved."""
+    counts, chains = events.counts, events.num_chains
+    flags = (counts.accepted.sum() == 0) & (events.transitions >= 200) & namespace(counts).ones(chains, bool)
+    for _, part in counts.innermost():
+        flags |= (part.accepted == 0) & (part.accepted.mean() >= 20)
+    return Finding.of(flags.sum() > chains / 2048, flags.sum())
+
+
+@check(
+    LastDraw,
+    "Some entry of {where} has one value in every chain: it never moved. Check that the proposal changes it, and is "
+    "accepted.",
+    counts="leaf",
+)
+def constant(last: LastDraw) -> Finding | None:
+    leaves, constraints, chains = jax.tree.leaves(last.value), last.space.constraints, count_chains(last.value)
+    moving = [i for i in last.rejecting if is_float(leaves[i]) and getattr(constraints[i], "elementwise", True)]
+    if not moving or chains == 1:
+        return None
+    rows = stack_rows([leaves[i] for i in moving])
+    same, owners = jnp.all(rows == rows[:, :1], -1), np.repeat(moving, [leaves[i].size // chains for i in moving])
+    return Finding.of(same.any(), row=jnp.asarray(owners)[same.argmax()])
+
+
+# Agreement between chains, and over time
+
+
+def _worst(excess: jax.Array, value: Any) -> Finding:
+    """Of a statistic's `excess` over its limit in each score and row. `value(series)` is what to report."""
+    series = namespace(excess).argmax(excess)
+    return Finding.of(excess.max() > 1, value(series), series % excess.shape[1])
+
+
+@check(Mixing, "Groups of chains disagree on {where}: nested R-hat is {value:.3f}. " + _MODES, Kind.UNSETTLED)
+def groups(mixing: Mixing) -> Finding | None:
+    if (shared := mixing.shared_starts) is None:
+        return None
+    excess = statistics.between_groups(mixing.variances, shared)
+    return _worst(excess, lambda series: statistics.nested_rhat(mixing.variances, shared, series))
+
+
+@check(
+    Mixing,
+    "Chains disagree on {where}: split R-hat is {value:.3f}. Raise num_draws or thin. " + _MODES,
+    Kind.UNSETTLED,
+)
+def chains(mixing: Mixing) -> Finding | None:
+    if mixing.shared_starts is not None:
+        return None
+    excess, rhat = statistics.between_halves(mixing.variances)
+    excess = namespace(excess).where(mixing.monitor.counts.sum() < statistics.MIN_SPLIT_DRAWS, 0, excess)
+    return _worst(excess, lambda series: rhat.ravel()[series])
+
+
+@check(
+    Mixing,
+    "Chains that share no start need 20 draws to be judged, so R-hat is NaN. Raise num_draws, or use 64 chains or more "
+    "with a warm-up.",
+)
+def too_short(mixing: Mixing) -> Finding | None:
+    if mixing.shared_starts is not None:
+        return None
+    return Finding.of(mixing.monitor.counts.sum() < statistics.MIN_SPLIT_DRAWS)
+
+
+@check(Resumption, "The target has changed, and it takes 20 draws to see whether the chains have followed it.")
+def new_args(resumption: Resumption) -> Finding:
+    return Finding.of(resumption.changed & (resumption.num_draws < statistics.MIN_SPLIT_DRAWS))
+
+
+@check(
+    Mixing,
+    "The chains are still drifting: {where} moved by {value:.2g} standard deviations. Raise num_warmup, and check that "
+    "the density is proper.",
+    Kind.UNSETTLED,
+)
+def drift(mixing: Mixing) -> Finding:
+    excess, size = statistics.drift(mixing.variances, mixing.independent)
+    return _worst(excess, lambda series: size.ravel()[series])
+
+
+@check(
+    Mixing,
+    "{value:.1%} of the draws lie far out in a heavy tail of {where}, where chains linger. Sample a transform of it "
+    "with lighter tails.",
+)
+def tails(mixing: Mixing) -> Finding | None:
+    if mixing.floating is None:
+        return None
+    far = statistics.lingering(mixing.monitor) * mixing.floating
+    return Finding.of(far.max() > 0.003, far.max(), far.argmax())
+
+
+# The warm-up, and modes
+
+
+@check(
+    Tuning,
+    "The warm-up discarded chains from a region that may hold mass (log-mass {value:+.1f} against what was kept). Use "
+    "jaxmc.parallel_tempering(kernel) or jaxmc.smc.",
+)
+def discarded(tuning: Tuning) -> Finding:
+    return Finding.of(tuning.log_mass_lead > -5, tuning.log_mass_lead)
+
+
+@check(
+    Events,
+    "Tempering makes too few round trips: {value:.0%} of the draws have never been at the hottest rung, so modes may "
+    "have the wrong weights. Raise num_rungs, allow a longer warm-up, or give prior=.",
+    Kind.UNSETTLED,
+)
+def round_trips(events: Events) -> Finding:
+    return Finding.of(events.rate("_never_hot") > 0.02, events.rate("_never_hot"))
+
+
+@check(BurnInEnd, "Burn-in reached its cap of {value:.0f} steps before the chains agreed on {where}. " + _MODES)
+def burn_in(end: BurnInEnd) -> Finding:
+    return Finding.of(end.capped, end.steps, end.row)
+
+
+# Notes, which fail nothing
+
+
+@check(
+    Events,
+    "{value:.0f} proposals had a NaN log-density, and were rejected. Declaring the support with constraints= avoids "
+    "them.",
+    Kind.NOTE,
+)
+def nan(events: Events) -> Finding:
+    return Finding.of(events.total("nan") > 0, events.total("nan"))
+
+
+@check(Events, "{value:.0f} trajectories left the support or overflowed, and were rejected.", Kind.NOTE)
+def wall(events: Events) -> Finding:
+    return Finding.of(events.total("_wall") > 0, events.total("_wall"))
+
+
+@check(Events, "{value:.0f} trajectories diverged, and were rejected.", Kind.NOTE)
+def divergent(events: Events) -> Finding:
+    return Finding.of(events.total("divergent") > 0, events.total("divergent"))
+
+
+@check(Events, "Tempering made {value:.2g} round trips in each chain.", Kind.NOTE)
+def trips(events: Events) -> Finding:
+    return Finding.of("_round_trip" in events.by_chain, events.total("_round_trip") / events.num_chains)
+
+
+@check(Tuning, "The warm-up replaced {value:.0f} lost pilot chains.", Kind.NOTE)
+def replaced(tuning: Tuning) -> Finding:
+    return Finding.of(tuning.replaced > 0, tuning.replaced)

@@ -1,0 +1,97 @@
+"""What the checks look at. The arrays are NumPy's or JAX's, except in `LastDraw`, where they are always JAX's."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.convergence.monitor import Monitor
+from jaxmc.convergence.statistics import Variances
+from jaxmc.core.groups import Groups
+from jaxmc.core.space import Space
+from jaxmc.core.tree import PyTree
+from jaxmc.kernels.info import Info
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """The pilots that the warm-up replaced: how many, and their best log-mass over that of the rest."""
+
+    replaced: Any
+    log_mass_lead: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class BurnInEnd:
+    capped: Any  # whether it ended with the chains unsettled
+    steps: Any
+    row: Any  # the least settled
+
+
+@dataclasses.dataclass(frozen=True)
+class Resumption:
+    changed: Any  # whether the target has, with no verdict on the chains since
+    num_draws: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixing:
+    """The monitor at the end of a segment."""
+
+    monitor: Monitor
+    shared_starts: Groups | None  # the chains that are clones of one pilot
+    independent: Groups
+    floating: np.ndarray | None  # which rows are floats, if any leaf moves continuously
+
+    @functools.cached_property
+    def variances(self) -> Variances:
+        return Variances.of(self.monitor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Events:
+    """Each chain's totals over `steps` transitions."""
+
+    counts: Info
+    steps: Any
+
+    @functools.cached_property
+    def by_chain(self) -> dict[str, Any]:
+        """The count of each event, over all the parts of the kernel."""
+        totals: dict[str, Any] = {}
+        for name, count in self.counts.all_events():
+            totals[name] = totals.get(name, 0) + count.astype(np.float32)
+        return totals
+
+    @property
+    def num_chains(self) -> int:
+        return self.counts.accepted.shape[-1]
+
+    @property
+    def transitions(self) -> Any:
+        return self.steps.astype(np.float32) * self.num_chains
+
+    def total(self, name: str) -> Any:
+        return self.by_chain[name].sum() if name in self.by_chain else np.float32(0)
+
+    def rate(self, name: str) -> Any:
+        return self.total(name) / self.transitions
+
+
+@dataclasses.dataclass(frozen=True)
+class LastDraw:
+    """Where the chains ended, and their log-densities if the kernel compares those."""
+
+    space: Space
+    value: PyTree
+    logdensity: jax.Array | None
+    continuous: tuple[int, ...]  # leaves that move continuously
+    rejecting: tuple[int, ...]  # leaves whose kernel may leave them where they are
+
+    @functools.cached_property
+    def free(self) -> tuple[Space, jax.Array]:
+        """The space of the continuous leaves, and their unconstrained coordinates."""
+        part = self.space.part(list(self.continuous))
+        return part.space, part.space.unconstrain(part.get(self.value))

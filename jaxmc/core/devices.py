@@ -1,0 +1,44 @@
+"""Moving arrays between devices and the host, also where a mesh spans several processes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmc._backend.tracers import is_traced
+from jaxmc.core.tree import T, is_key
+
+
+def spans_processes(mesh: Mesh | None) -> bool:
+    return mesh is not None and mesh.is_multi_process
+
+
+def to_host(tree: T) -> T:
+    """As NumPy arrays, keys as their words. Where an array spans processes, every one of them must make this call."""
+
+    def leaf(x: Any) -> Any:
+        x = jax.random.key_data(x) if is_key(x) else x
+        if isinstance(x, jax.Array) and not is_traced(x) and not (x.is_fully_addressable or x.is_fully_replicated):
+            from jax.experimental import multihost_utils
+
+            return multihost_utils.process_allgather(x, tiled=True)
+        return np.asarray(x)
+
+    return jax.tree.map(leaf, tree)
+
+
+def to_device(tree: T) -> T:
+    """With JAX arrays for the NumPy ones, which it may take over. One call costs much less than several."""
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)], may_alias=True))
+    return structure.unflatten(x if isinstance(x, jax.Array) else next(moved) for x in leaves)
+
+
+def agreed(value: Any, mesh: Mesh | None) -> Any:
+    """The first process's `value`, so that all take the same decision."""
+    if not spans_processes(mesh):
+        return value
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.broadcast_one_to_all(np.asarray(value))

@@ -1,0 +1,62 @@
+"""The warm-up of `hmc` and `nuts`, which learns a trajectory length besides the step size and the metric."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from jaxmc.core.target import Target
+from jaxmc.core.tree import pytree
+from jaxmc.kernels.adaptive import Point, Warmup
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.info import Info
+from jaxmc.random.noise import Noise
+from jaxmc.tuning.schedule import Phase
+from jaxmc.tuning.trajectory import TrajectoryTuner
+from jaxmc.tuning.tuner import whitened_differences
+
+_SEARCH_STEPS = 3  # to twice as many: short trajectories shed the energy of a far start quickly
+
+
+@pytree
+class HMCWarmup(Warmup):
+    """The pilots take jittered HMC trajectories, also for `nuts`, and short ones while they search."""
+
+    lengths: TrajectoryTuner
+
+    @staticmethod
+    def of(kernel: Any) -> "HMCWarmup":
+        lengths = TrajectoryTuner.start(kernel.dimension, kernel.step_size.dtype)
+        return HMCWarmup(kernel._with(substep_rate=jnp.zeros_like(kernel.substep_rate)), lengths)
+
+    def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        kernel, searching = self.kernel, self.kernel.tuner.searching
+        jitter, rounding, substeps = kernel.shared_draws(noise)
+        step, wanted = kernel.jittered_steps(jitter, rounding)
+        step = jnp.where(searching, kernel.step_size, step)
+        wanted = jnp.where(searching, _SEARCH_STEPS + _SEARCH_STEPS * jitter, wanted)
+        return kernel.integrate(noise, target, state, step, wanted, substeps)
+
+    def update(self, info: Info, phase: Phase) -> Self:
+        kernel, point, events = self.kernel.update(info, phase), info.evidence, info.events
+        differences, count = whitened_differences(self.kernel.metric, point.coordinates, point.gradient, phase)
+        lengths = self.lengths.update(
+            differences, count, events["_wall"], events["_rough"], phase.searching, kernel.nested
+        )
+        if "trajectory_length" not in kernel.fixed:
+            kernel = kernel._with(trajectory_length=lengths.length)
+        if self._chooses_steps:  # a step longer than the longest trajectory would never be tried
+            longest = jnp.where(phase.searching, jnp.inf, 1.5 * kernel.trajectory_length)
+            kernel = kernel._with(step_size=jnp.minimum(kernel.step_size, longest))
+        return self._with(kernel=kernel, lengths=lengths)
+
+    def freeze(self) -> Kernel:
+        kernel = self.kernel.freeze()
+        if not self._chooses_steps:
+            return kernel
+        if "trajectory_length" not in kernel.fixed:
+            kernel = kernel._with(trajectory_length=self.lengths.length * self.lengths.bend_factor)
+        return kernel._with(substep_rate=self.lengths.substep_rate)
+
+    @property
+    def _chooses_steps(self) -> bool:
+        return "step_size" not in self.kernel.fixed and self.kernel.num_steps is None

@@ -1,0 +1,58 @@
+"""Kernels that wrap one other, and keep a tuned copy of it for each entry of an array or rung of a ladder."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.kernels.adaptive import Adaptive, Warmup
+from jaxmc.kernels.base import Kernel, Setting
+from jaxmc.kernels.combinator import Wrapper
+
+
+class Stacked(Wrapper):
+    """What `kernel` tunes has a leading axis of `size` copies."""
+
+    @property
+    def size(self) -> int:
+        raise NotImplementedError
+
+    def each_copy(self, fn: Callable[..., Kernel], *stacked: Any) -> Self:
+        """With `fn(copy, *item)` in place of each copy."""
+        copies, rebuild = own_copies(self.kernel)
+        if not copies:
+            return self
+        new = jax.vmap(lambda one, *x: own_copies(fn(rebuild(one), *x))[0], axis_size=self.size)(copies, *stacked)
+        return self._with(kernel=rebuild(new))
+
+    def begin_tuning(self, num_chains: int) -> Self:
+        return self.each_copy(lambda kernel: kernel.begin_tuning(num_chains))
+
+    def freeze(self) -> Self:
+        return self.each_copy(lambda kernel: kernel.freeze())
+
+
+def own_copies(kernel: Kernel) -> tuple[list[Kernel], Callable[[list[Kernel]], Any]]:
+    """The tuned kernels inside `kernel`, of which each entry or rung has its own copy, and a way to put others back."""
+    nodes, structure = jax.tree.flatten(kernel, is_leaf=_tunes)
+
+    def rebuild(copies: list[Kernel]) -> Any:
+        supply = iter(copies)
+        return structure.unflatten(next(supply) if _tunes(node) else node for node in nodes)
+
+    return [node for node in nodes if _tunes(node)], rebuild
+
+
+def _tunes(node: Any) -> bool:
+    return isinstance(node, Adaptive | Warmup)
+
+
+def bind_copies(kernel: Kernel, setting: Setting, count: int, stacked: bool) -> Kernel:
+    """Bind `kernel`, and stack `count` copies of what it tunes, unless an earlier run has `stacked` them."""
+    copies, rebuild = own_copies(kernel)
+    first = rebuild(jax.tree.map(lambda x: x[0], copies)) if stacked else kernel
+    fresh, rebuild = own_copies(first.bind(setting))
+    if stacked and any(len(x) != count for x in jax.tree.leaves(copies)):
+        raise ValueError("The kernel was tuned for an array of another size.")
+    return rebuild(copies if stacked else jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), fresh))

@@ -1,0 +1,182 @@
+"""The two ways to run a stage: as one loop under a trace, or in chunks with the host in between."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc._backend.thread_pool import Step
+from jaxmc.checkpoint.checkpoint import Checkpoint
+from jaxmc.core.tree import T
+from jaxmc.kernels.base import Kernel
+from jaxmc.mcmc import loop, warmup
+from jaxmc.mcmc.blocks import OneBlock, in_blocks, instructions
+from jaxmc.mcmc.draw_buffer import HostDraws, advance_and_gather, buffer_shape
+from jaxmc.mcmc.execution import Execution
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.loop import Chains, Segment
+from jaxmc.mcmc.progress import Pacer
+from jaxmc.mcmc.warmup import Pilots
+
+Packs = tuple[jax.Array, ...] | None  # of the draws, unless only moments are kept
+_MANY_BLOCKS = 50  # for one thread, beyond which chunks last longer, since each visit to a block costs a copy of it
+
+
+@dataclasses.dataclass
+class TracedDriver:
+    """For use inside `jit` or `vmap`."""
+
+    job: Job
+    key_bits: jax.Array
+    num_draws: int
+    execution: Execution
+
+    def tune(self, pilots: Pilots) -> Pilots:
+        return warmup.tune(self.job, pilots, self.key_bits, np.int32(2**30))
+
+    def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
+        """The chains that the methods below take. From here on, the kernel is fixed."""
+        whole = self.num_draws, self.job.plan.padded_chains
+        small = buffer_shape(self.job, self.job.plan.padded_chains, self.num_draws)
+        shape = small if self.execution.one_cpu and small[0] < self.num_draws else whole
+        self.kernel, (chains, self._buffer) = kernel, loop.allocate(self.job, kernel, state, calibration, shape)
+        return chains
+
+    def burn_in(self, one_round: Callable[[Chains, Any], tuple[Chains, Any]], chains: Chains, burn: Any) -> Any:
+        """The chains and `burn`, after calling `one_round` until `burn.over`."""
+        return jax.lax.while_loop(lambda carry: ~carry[1].over, lambda carry: one_round(*carry), (chains, burn))
+
+    def discard(self, chains: Chains, burn: Any) -> Chains:
+        """The chains after `burn.segment`. It gets no store, which under `vmap` would be copied at every step."""
+        bare, segment = dataclasses.replace(chains, moments=None), burn.segment
+        moved, _ = loop.advance(self.job, self.kernel, bare, None, self.key_bits, segment, segment.length)
+        return dataclasses.replace(moved, moments=chains.moments)
+
+    def draw(self, chains: Chains, segment: Segment) -> tuple[Chains, Packs]:
+        job, kernel, buffer = self.job, self.kernel, self._buffer
+        if buffer is not None and buffer.capacity < self.num_draws:
+            return advance_and_gather(job, kernel, chains, buffer, self.key_bits, segment, self.num_draws)
+        if self.execution.platform == "cpu":  # which gains nothing from known lengths, and would compile more
+            chains, buffer = loop.advance(job, kernel, chains, buffer, self.key_bits, segment, segment.length)
+        else:
+            shape = self.num_draws, int(segment.thin), int(segment.stride)
+            chains, buffer = loop.advance_whole(job, kernel, chains, buffer, self.key_bits, segment.origin, shape)
+        return chains, None if buffer is None else buffer.by_chain(self.execution.mesh)
+
+
+@dataclasses.dataclass
+class HostDriver:
+    """The same methods, for a direct call. Between chunks it shows progress, saves, and can be interrupted."""
+
+    job: Job
+    key_bits: jax.Array
+    num_draws: int
+    execution: Execution
+    pacer: Pacer
+    checkpoint: Checkpoint | None = None
+
+    def tune(self, pilots: Any) -> Pilots:
+        pilots, plan = self._restore("pilots", pilots), self.job.plan
+        while (step := int(pilots.schedule.step)) < int(pilots.schedule.search_end) + int(pilots.schedule.refinement):
+            work = functools.partial(warmup.tune, self.job, pilots, self.key_bits, np.int32(self.pacer.budget))
+            pilots = self.pacer.time("tuning", work)
+            self.pacer.did(int(pilots.schedule.step) - step, int(pilots.schedule.step), None)
+            self._save(pilots=pilots)
+        self._stage_ended(pilots=pilots)
+        self.pacer.budget = max(self.pacer.budget * plan.num_pilots // plan.padded_chains, 1)
+        return pilots
+
+    def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
+        job, count = self.job, self.job.plan.padded_chains
+        self.kernel, threaded = kernel, None
+        if self.execution.threads:
+            threaded = in_blocks(job, kernel, self.key_bits, state, calibration, self.num_draws)
+        if threaded is not None:
+            pool, chains = threaded
+            self.pacer.patience = max(count / (pool.blocks.size * pool.blocks.threads) / _MANY_BLOCKS, 1)
+            self._blocks: Any = pool
+        else:
+            shape = buffer_shape(job, count, self.num_draws) if self._draws_on_host else (self.num_draws, count)
+            chains, buffer = loop.allocate(job, kernel, state, calibration, shape)
+            self._blocks = OneBlock((job, kernel, self.key_bits), buffer)
+        restored = self._restore("chains", dataclasses.replace(chains, moments=None))
+        return dataclasses.replace(restored, moments=self._restore("moments", chains.moments))
+
+    def burn_in(self, one_round: Callable[[Chains, Any], tuple[Chains, Any]], chains: Chains, burn: Any) -> Any:
+        burn = self._restore("burn_in", burn)
+        while not burn.over:
+            chains, burn = one_round(chains, burn)
+        self._stage_ended(burn_in=burn)
+        return chains, burn
+
+    def discard(self, chains: Chains, burn: Any) -> Chains:
+        """Burn-in writes to the store too, so as to share the compiled loop of the draws, which overwrite it."""
+        segment = burn.segment
+        while segment.step < segment.length:
+            chains, segment = self._chunk("burn-in", chains, segment, None)
+            saved = dataclasses.replace(chains, moments=None)
+            self._save(chains=saved, burn_in=dataclasses.replace(burn, segment=segment))
+        return chains
+
+    def draw(self, chains: Chains, segment: Segment) -> tuple[Chains, Packs]:
+        draws = HostDraws(self.job, self.num_draws) if self._draws_on_host and not self.job.streaming else None
+        segment = self._restore("clock", segment)
+        if draws is not None and self.checkpoint is not None:
+            self.checkpoint.track_draws(draws.packs, segment.kept)
+        while segment.step < segment.length:
+            chains, segment = self._chunk("sampling", chains, segment, draws)
+            saved, last = dataclasses.replace(chains, moments=None), bool(segment.step == segment.length)
+            self._save(last, segment.kept, chains=saved, clock=segment, moments=chains.moments)
+        if self.job.streaming:
+            return chains, None
+        return chains, self._blocks.buffer.by_chain(self.execution.mesh) if draws is None else draws.gathered()
+
+    @property
+    def _draws_on_host(self) -> bool:
+        """Otherwise one buffer on the device holds them all."""
+        return self.execution.one_cpu or self.checkpoint is not None
+
+    def _chunk(self, stage: str, chains: Chains, segment: Segment, draws: HostDraws | None) -> tuple[Chains, Segment]:
+        """Take as many steps of the segment as the pacer allows."""
+        until, thin = min(int(segment.step) + self.pacer.budget, int(segment.length)), int(segment.thin)
+
+        def visit(step: Step, block: Any, buffer: Any, columns: slice) -> tuple[Any, Any]:
+            for start, stop in [(int(segment.step), until)] if draws is None else draws.spans(segment, until, buffer):
+                block, buffer = step(block, buffer, instructions(segment.at(start), stop, columns.start))
+                if draws is not None:
+                    draws.put(buffer, start // thin, stop // thin, columns)
+            return block, buffer
+
+        chains = self.pacer.time(stage, lambda: self._blocks.map(visit, chains))
+        done, total = (until, int(segment.length)) if segment.stream == loop.DRAWS else (segment.origin + until, None)
+        self.pacer.did(int(until - segment.step), int(done), total)
+        return chains, segment.at(np.int32(until))
+
+    def _restore(self, name: str, fresh: T) -> T:
+        return fresh if self.checkpoint is None else self.checkpoint.restore(name, fresh)
+
+    def _stage_ended(self, **parts: Any) -> None:
+        if self.checkpoint is not None:
+            self.checkpoint.add_to_next_save(parts)
+
+    def _save(self, now: bool = False, num_draws: int = 0, **parts: Any) -> None:
+        if self.checkpoint is not None:
+            self.pacer.save(functools.partial(self.checkpoint.save, parts, num_draws), now)
+
+
+Driver = TracedDriver | HostDriver
+
+
+@contextlib.contextmanager
+def driving(
+    job: Job, key_bits: jax.Array, num_draws: int, execution: Execution, progress: bool | None
+) -> Iterator[Driver]:
+    if execution.traced:
+        yield TracedDriver(job, key_bits, num_draws, execution)
+    else:
+        with contextlib.closing(Pacer(progress, execution.mesh)) as pacer:
+            yield HostDriver(job, key_bits, num_draws, execution, pacer)

@@ -1,0 +1,32 @@
+"""Where a run executes. It is decided once, here, and passed down."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxmc._backend.thread_pool import may_use_threads
+from jaxmc._backend.tracers import is_traced, platform, staging
+from jaxmc.kernels.base import Kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    traced: bool  # inside `jit`, `vmap` or the like, so that the host cannot step in
+    platform: str
+    mesh: Mesh | None  # over which the chains are sharded
+    threads: bool  # whether blocks of chains may run on threads, if the operations of a step turn out to allow it
+
+    @staticmethod
+    def of(kernel: Kernel, inputs: Any, mesh: Mesh | None) -> "Execution":
+        """`inputs` holds every other array that the chains depend on, with gradients stopped."""
+        leaves = jax.tree.leaves((kernel, inputs))
+        traced = is_traced(leaves) or staging()
+        where = platform(leaves) if mesh is None else mesh.devices.flat[0].platform
+        threads = not traced and where == "cpu" and mesh is None and bool(kernel.separable) and may_use_threads(leaves)
+        return Execution(traced, where, mesh, threads)
+
+    @property
+    def one_cpu(self) -> bool:
+        return self.platform == "cpu" and self.mesh is None

@@ -1,0 +1,104 @@
+"""What stays the same throughout a run: the model, what is recorded, and how the chains are arranged."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxmc.convergence.monitor import Monitored
+from jaxmc.core.groups import Groups
+from jaxmc.core.layout import Layout
+from jaxmc.core.space import Space
+from jaxmc.core.target import Model
+from jaxmc.core.traced import Traced
+from jaxmc.core.tree import PyTree, pytree, static
+from jaxmc.kernels.base import Kernel, continuous_leaves, leaves_under
+
+_MAX_GROUPS, _MIN_GROUPS = 64, 16  # an error bar from 64 independent means is good to 9%, and from 16 to 18%
+_MIN_CLONES = 4  # of each pilot, to compare the variance between groups with that within them
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How the chains are arranged."""
+
+    num_chains: int
+    padded_chains: int  # those that are run: a multiple of the devices
+    num_pilots: int
+    num_groups: int  # chain c is a clone of pilot c % num_groups, or with 0 has a start of its own
+    ensemble_size: int
+    own_starts: bool  # given by the user
+    continuous: tuple[int, ...]  # leaves
+    rejecting: tuple[int, ...]  # leaves whose kernel may leave them where they are
+    mesh: Mesh | None
+
+    @staticmethod
+    def of(kernel: Kernel, space: Space, num_chains: int, mesh: Mesh | None, warm: bool, own_starts: bool) -> "Plan":
+        chains, traits, numbered = padded(num_chains, mesh), kernel.traits(), space.layout.numbered()
+        groups, size = min(_MAX_GROUPS, chains // _MIN_CLONES), traits.ensemble_size
+        if size > 1:  # one ensemble is cloned whole, so that what moves a whole ensemble moves all groups alike
+            groups = size if chains >= _MIN_CLONES * size else 0
+        if not warm or own_starts or groups < _MIN_GROUPS:
+            groups = 0
+        pilots = max(groups or chains, traits.num_pilots) if warm else chains
+        rejecting = tuple(sorted(leaves_under(kernel, lambda part: part.traits().may_reject, numbered)))
+        continuous = continuous_leaves(kernel, numbered)
+        return Plan(num_chains, chains, pilots, groups, size, own_starts, continuous, rejecting, mesh)
+
+    @property
+    def shared_starts(self) -> Groups | None:
+        return Groups(self.padded_chains, self.num_groups) if self.num_groups else None
+
+    def independent(self, chains: int) -> Groups:
+        """The first `chains`, in sets that are independent of each other."""
+        if self.ensemble_size > 1:
+            return Groups(chains, max(chains // self.ensemble_size, 1), min(self.ensemble_size, chains))
+        return Groups(chains, self.num_groups or min(chains, _MAX_GROUPS))
+
+    @property
+    def replicates(self) -> Groups:
+        """Those behind every error bar."""
+        return self.independent(self.num_chains)
+
+    @property
+    def batches(self) -> int:
+        """The pieces that each chain is cut into in time, to make up for too few replicates."""
+        return math.ceil(_MIN_GROUPS / self.replicates.count)
+
+
+def padded(num_chains: int, mesh: Mesh | None) -> int:
+    return num_chains + (0 if mesh is None else -num_chains % mesh.size)
+
+
+@pytree
+class Job:
+    model: Model
+    record: Traced | None
+    plan: Plan = static()
+    streaming: bool = static()  # only moments are kept
+
+    @property
+    def layout(self) -> Layout:
+        """Of what is recorded."""
+        return self.model.space.layout if self.record is None else Layout.of(self.record.output)
+
+    def output(self, value: PyTree) -> PyTree:
+        return value if self.record is None else self.record.over_chains(value)
+
+    @property
+    def monitored_position(self) -> Monitored:
+        return Monitored(self.model.space, self.plan.continuous)
+
+    @property
+    def monitored(self) -> Monitored:
+        """What is recorded, as the convergence checks see it."""
+        if self.record is None:
+            return self.monitored_position
+        return Monitored(Space((None,) * len(self.layout.names), self.layout), ())
+
+    def rows(self, kernel: Kernel, state: Any) -> jax.Array:
+        """The `monitored` rows of each chain."""
+        target = self.model.target()
+        return self.monitored.rows(self.output(kernel.read(target, state)), kernel.height(target, state))

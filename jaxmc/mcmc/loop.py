@@ -1,0 +1,182 @@
+"""The main loop: all chains take steps with the frozen kernel, in a round of burn-in or for the draws."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc._backend.compiled import compiled
+from jaxmc.convergence.monitor import Monitor
+from jaxmc.core.target import Model
+from jaxmc.core.tree import T, count_chains, pytree
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.info import Info
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.sharding import shard_chains
+from jaxmc.mcmc.storage import DrawBuffer, RunningMoments
+from jaxmc.random.noise import Noise
+
+BURN_IN, DRAWS = 0, 1  # the two streams of noise
+
+
+@pytree
+class Segment:
+    """`draws` * `thin` steps, of which `step` are done. Every `stride`-th draw is shown to the monitor.
+
+    These are data, not structure, so that burn-in and draws share one compiled loop.
+    """
+
+    stream: Any
+    origin: Any  # steps of this stream before the segment
+    step: Any
+    draws: Any
+    thin: Any
+    stride: Any
+
+    @staticmethod
+    def of(*fields: Any) -> "Segment":
+        return Segment(*(x.astype(jnp.int32) if isinstance(x, jax.Array) else np.int32(x) for x in fields))
+
+    @staticmethod
+    def for_draws(origin: Any, num_draws: int, thin: int, num_chains: int) -> "Segment":
+        observations = min(max(2**15 // num_chains, 20), 2**12)  # monitoring a draw costs more than a cheap step
+        return Segment.of(DRAWS, origin, 0, num_draws, thin, max(num_draws // observations, 1))
+
+    @property
+    def length(self) -> Any:
+        return self.draws * self.thin
+
+    @property
+    def kept(self) -> int:
+        """The draws so far."""
+        return int(self.step // self.thin)
+
+    def at(self, step: Any) -> "Segment":
+        return dataclasses.replace(self, step=step)
+
+
+@pytree
+class Chains:
+    """The kernel's state, and what has been gathered since the segment began."""
+
+    state: Any
+    counts: Info
+    monitor: Monitor
+    moments: RunningMoments | None
+
+
+@compiled()
+def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any) -> tuple[Any, Info]:
+    """Compiled on its own so that `allocate` and `advance` share one trace of it."""
+    state, info = kernel.advance(noise, model.target(), state)
+    return state, info.counted()
+
+
+@compiled(quick=True, static=(4,))
+def allocate(
+    job: Job, kernel: Kernel, state: Any, calibration: Any, buffer_shape: tuple[int, int]
+) -> tuple[Chains, DrawBuffer | None]:
+    """The chains in `state` with nothing gathered yet, and unless only moments are kept, a buffer for their draws."""
+    count = count_chains(state)
+    noise = Noise.of(jnp.zeros(2, jnp.uint32), count, np.int32(0), job.model.tiling.shards).at(0)
+    counts = jax.tree.map(jnp.zeros_like, jax.eval_shape(_transition, job.model, kernel, noise, state)[1])
+    moments, buffer = (
+        (RunningMoments.empty(job, count), None) if job.streaming else (None, DrawBuffer.empty(job, *buffer_shape))
+    )
+    return shard_chains((Chains(state, counts, Monitor.empty(count, *calibration), moments), buffer), job.plan.mesh)
+
+
+@compiled(donate=(2, 3))
+def advance(
+    job: Job,
+    kernel: Kernel,
+    chains: Chains,
+    buffer: DrawBuffer | None,
+    key_bits: jax.Array,
+    segment: Segment,
+    until: Any,
+    first_chain: Any = np.int32(0),
+) -> tuple[Chains, Any]:
+    """The steps from `segment.step` to `until`, of all the chains or of a block that begins at `first_chain`.
+
+    Three loops are nested: over observations by the monitor, over draws, and over steps.
+    """
+    target, mesh, count = job.model.target(), job.plan.mesh, count_chains(chains.counts)
+    noise = Noise.of(key_bits, count, first_chain, target.tiling.shards).at(segment.stream)
+    period = segment.thin * segment.stride
+
+    def reset(chains: Chains) -> Chains:
+        monitor = Monitor.empty(count, chains.monitor.centre, chains.monitor.scale)
+        return dataclasses.replace(chains, counts=jax.tree.map(jnp.zeros_like, chains.counts), monitor=monitor)
+
+    def to_draw(start: Any, length: Any, whole: Any, carry: Any) -> Any:
+        def step(i: jax.Array, carry: tuple[Any, Info]) -> tuple[Any, Info]:
+            state, counts = carry
+            state, new = _transition(job.model, kernel, noise.at(segment.origin + start + i), state)
+            return state, jax.tree.map(jnp.add, counts, new)
+
+        state, counts, store = carry
+        state, counts = jax.lax.fori_loop(0, length, step, (state, counts))
+        if store is not None:
+            output, index = job.output(kernel.read(target, state)), _quotient(start, segment.thin)
+            store = store.add(job, output, index, segment.draws, whole)
+        return shard_chains((state, counts, store), mesh)
+
+    def to_observation(start: Any, length: Any, whole: Any, carry: Any) -> Any:
+        state, counts, monitor, store = carry
+        state, counts, store = _in_pieces(start, length, segment.thin, to_draw, (state, counts, store))
+        late = _quotient(start, period) >= _quotient(_quotient(segment.draws, segment.stride) + 1, 2)
+        monitor = _when(whole, lambda monitor: monitor.observe(job.rows(kernel, state), late), monitor)
+        return shard_chains((state, counts, monitor, store), mesh)
+
+    chains = shard_chains(_when(segment.step == 0, reset, chains), mesh)
+    carry: Any = chains.state, chains.counts, chains.monitor, chains.moments if job.streaming else buffer
+    state, counts, monitor, store = _in_pieces(segment.step, until - segment.step, period, to_observation, carry)
+    moments, buffer = (store, None) if job.streaming else (None, store)
+    return shard_chains((Chains(state, counts, monitor, moments), buffer), mesh)
+
+
+@compiled(static=(6,))
+def advance_whole(
+    job: Job, kernel: Kernel, chains: Chains, buffer: Any, key_bits: jax.Array, origin: Any, shape: tuple[int, int, int]
+) -> tuple[Chains, DrawBuffer | None]:
+    """`advance` through all the draws, with their (number, thin, stride) fixed while compiling.
+
+    Every loop then has a known length, so the host of an accelerator never has to wait to learn whether it has ended.
+    """
+    return advance.fn(job, kernel, chains, buffer, key_bits, Segment(DRAWS, origin, 0, *shape), shape[0] * shape[1])
+
+
+def _in_pieces(start: Any, length: Any, unit: Any, body: Callable[[Any, Any, Any, T], T], carry: T) -> T:
+    """Cut `length` steps from `start` at the multiples of `unit`, and call `body(start, length, whole, carry)` on each.
+
+    A piece is `whole` if it ends at such a multiple. If `length` is a Python int, `start` must be one of them.
+    """
+    if isinstance(length, int):
+        count, rest = divmod(length, unit)
+        if count:
+            carry = jax.lax.fori_loop(0, count, lambda i, carry: body(start + i * unit, unit, True, carry), carry)
+        return body(start + count * unit, rest, False, carry) if rest else carry
+    stop = start + length
+
+    def piece(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        first, carry = loop
+        due = (_quotient(first, unit) + 1) * unit
+        end = jnp.minimum(due, stop)
+        return end, body(first, end - first, end == due, carry)
+
+    return jax.lax.while_loop(lambda loop: loop[0] < stop, piece, (start, carry))[1]
+
+
+def _when(condition: Any, fn: Callable[[T], T], value: T) -> T:
+    if isinstance(condition, bool):
+        return fn(value) if condition else value
+    return jax.lax.cond(condition, fn, lambda same: same, value)
+
+
+def _quotient(a: Any, b: Any) -> jax.Array:
+    """Of numbers that are not negative, in one operation where `//` takes several."""
+    return jax.lax.div(jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32))

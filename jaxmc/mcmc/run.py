@@ -1,0 +1,238 @@
+"""The result of `sample`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.tracers import is_traced
+from jaxmc.averages import Draws
+from jaxmc.convergence.checks import CHECKS
+from jaxmc.convergence.findings import Finding, Findings, Kind
+from jaxmc.core.derivatives import refuse_gradient
+from jaxmc.core.devices import to_device
+from jaxmc.core.layout import Layout
+from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
+from jaxmc.estimate import Estimate
+from jaxmc.kernels.base import NO_GRADIENT, Kernel
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.storage import Moments, RunningMoments
+from jaxmc.mcmc.summary import Summary, summarize
+from jaxmc.mcmc.verdict import Verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_NO_SCORE = (
+    "This run cannot be differentiated: its derivatives come from the joint log-density at the stored positions. "
+    "Give sample the logdensity, leave out record=, and put the function into run.expectation(f)."
+)
+
+
+@pytree
+class History:
+    """What a run carries over from its warm-up, and into `resume`."""
+
+    key_bits: jax.Array
+    num_warmup: Any
+    steps: Any  # since the warm-up
+    calibration: Any
+    findings: Findings
+    thin: int = static()
+    undispersed: tuple[str, ...] = static()  # the leaves that had the same start in every chain
+
+    def after(self, steps: Any, wrong: Any) -> "History":
+        broken = dataclasses.replace(self.findings["broken"], found=self.findings["broken"].found | wrong)
+        return dataclasses.replace(self, steps=self.steps + steps, findings=self.findings | {"broken": broken})
+
+
+@pytree
+class Run:
+    """Draws, the verdict on them, and estimates from them. It is a pytree, so `jit` and `vmap` can return it.
+
+    Attributes:
+        converged: false for anything that makes the draws untrustworthy. `problems` says what.
+        acceptance_rate: over every transition after the warm-up, and for Gibbs by block.
+        chain_rates: each chain's rate of acceptance, and of divergence if the kernel can diverge.
+        kernel: as the warm-up left it.
+        last_position: of every chain, on a leading axis, with gradients stopped.
+
+    >>> run = jaxmc.sample(key, lambda x: -x**2 / 2, 0.0)
+    >>> run.draws.shape, run.problems, round(float(run.expectation(jnp.square).value))
+    ((1024, 100), {}, 1)
+    """
+
+    converged: jax.Array
+    acceptance_rate: Any
+    chain_rates: dict[str, jax.Array]
+    kernel: Kernel
+    last_position: PyTree
+    job: Job
+    causes: Any  # zero, but it responds to everything that the chains depend on
+    state: Any
+    store: Any  # the packs, or `RunningMoments` moments
+    findings: Findings
+    history: History
+    num_draws: int = static()
+
+    @staticmethod
+    def of(
+        job: Job,
+        causes: Any,
+        kernel: Kernel,
+        state: Any,
+        store: Any,
+        last: PyTree,
+        verdict: Verdict,
+        history: History,
+        num_draws: int,
+    ) -> "Run":
+        broken = verdict.findings["broken"].found | history.findings["broken"].found
+        findings, rates = verdict.findings | history.findings | {"broken": Finding.of(broken)}, verdict.chain_rates
+        if job.plan.padded_chains > job.plan.num_chains:
+            last, rates = jax.tree.map(lambda x: x[: job.plan.num_chains], (last, rates))
+            store = store if job.streaming else jax.tree.map(lambda x: x[: job.plan.num_chains], store)
+        if is_traced(broken):
+            store, last = nan_where(broken, (store, last))
+        results = ~CHECKS.any_found(findings, Kind.PROBLEM), verdict.acceptance_rate, rates, state, store
+        converged, rate, rates, state, store = to_device(results)
+        return Run(converged, rate, rates, kernel, last, job, causes, state, store, findings, history, num_draws)
+
+    @property
+    def num_warmup(self) -> Any:
+        """The steps of tuning and burn-in that were used."""
+        return self.history.num_warmup
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """For each chain, the group with which it shared a start. None if they shared none."""
+        plan = self.job.plan
+        return np.arange(plan.num_chains) % plan.num_groups if plan.num_groups else None
+
+    @property
+    def draws(self) -> PyTree:
+        """The position, or what was recorded, with leaves shaped `(chain, draw, ...)`."""
+        if is_traced(self.packs):
+            return refuse_gradient(self.job.layout.unpack(self.packs), self.causes, NO_GRADIENT)
+        return refuse_gradient(jax.tree.map(lambda x: x, self._unpacked), self.causes, NO_GRADIENT)
+
+    def expectation(self, f: Callable[[PyTree], PyTree] | None = None) -> Estimate:
+        """The mean of `f(position)`, or of the position. It is differentiable to any order in the target and in `f`."""
+        if self.job.streaming and f is None:
+            return self.moments.mean
+        return self._each(lambda run: run._guarded(run._as_draws().expectation(f, run.converged)))
+
+    @property
+    def log_normalizer_change(self) -> jax.Array:
+        """Zero, with the derivatives of the log of the target's normalising constant."""
+        return self.log_normalizer_estimate.value
+
+    @property
+    def log_normalizer_estimate(self) -> Estimate:
+        """`log_normalizer_change` as an `Estimate`, to which `jaxmc.gradient` gives error bars."""
+        return self._each(lambda run: run._guarded(run._as_draws().log_normalizer(run.converged)))
+
+    @property
+    def moments(self) -> Moments:
+        """The mean and variance that `record=jaxmc.moments(f)` kept."""
+        if not self.job.streaming:
+            raise ValueError("This run stored draws, not moments: use run.expectation(f).")
+        return self._each(
+            lambda run: run._guarded(_moments(run.store, run.job, run.job.layout, run.converged, run.num_draws))
+        )
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why `converged` is false: a sentence, with what to do, under the name of each check that failed."""
+        return self._say(Kind.PROBLEM)
+
+    def summary(self) -> Summary:
+        """A table of each entry's mean, sd, quantiles, error bar, ESS and R-hat, and then any problems in words."""
+        problems, notes = list(self.problems.values()), list(self._say(Kind.NOTE).values())
+        if self.history.undispersed:
+            names = ", ".join(f"'{name}'" for name in self.history.undispersed[:10])
+            notes.append(
+                f"Every chain started {names} at one value. To look for other modes, give init as a function of a key."
+            )
+        kept = (
+            _moments(self.store, self.job, self.job.layout.real, self.converged, self.num_draws)
+            if self.job.streaming
+            else self.packs
+        )
+        return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes)
+
+    def to_arviz(self) -> Any:
+        """An `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x."""
+        from jaxmc.interop.arviz import to_arviz
+
+        return to_arviz(self._single("to_arviz"))
+
+    def plot(self, kind: str = "overview", names: Any = None) -> "Figure":
+        """The "overview", "trace", "marginal", "pairs" or "convergence" of the entries or leaves `names`."""
+        from jaxmc.interop.plots import plot_run
+
+        return plot_run(self._single("plot"), kind, names)
+
+    def __repr__(self) -> str:
+        return f"Run({self.job.plan.num_chains} chains, {self.num_draws} draws, converged={self.converged})"
+
+    @property
+    def packs(self) -> tuple[jax.Array, ...]:
+        """The draws as they are stored: a `(chain, draw, entry)` array for each dtype."""
+        if self.job.streaming:
+            raise ValueError(
+                "This run kept only moments, and has no draws: read run.moments, or put f into jaxmc.moments(f)."
+            )
+        return self.store
+
+    @functools.cached_property
+    def _unpacked(self) -> PyTree:
+        with jax.ensure_compile_time_eval():
+            return (_unpack if len(self.job.layout.names) > 1 else _unpack.fn)(self.packs, self.job.layout)
+
+    @property
+    def _differentiable(self) -> bool:
+        return self.job.record is None and self.job.model.density is not None and not self.job.streaming
+
+    def _as_draws(self) -> Draws:
+        model, plan = self.job.model if self._differentiable else None, self.job.plan
+        return Draws(
+            self.packs, None, model, self.findings["broken"].found, self.job.layout, plan.replicates, plan.batches
+        )
+
+    def _guarded(self, result: Any) -> Any:
+        return result if self._differentiable else refuse_gradient(result, self.causes, _NO_SCORE)
+
+    def _each(self, fn: Callable[["Run"], Any]) -> Any:
+        return each_result(fn, self, self.converged)
+
+    def _single(self, what: str) -> "Run":
+        if is_traced(self.converged) or np.ndim(self.converged):
+            raise ValueError(
+                f"{what} needs one finished run, outside jit. Take one from vmap with jax.tree.map(lambda x: x[i], "
+                "run)."
+            )
+        return self
+
+    def _say(self, kind: Kind) -> dict[str, str]:
+        job = self.job
+        labels = {
+            "rows": job.monitored.label,
+            "coordinate": job.monitored_position.label,
+            "leaf": lambda i: f"'{job.model.space.layout.names[i]}'",
+        }
+        return CHECKS.sentences(self._single("A report").findings, kind, labels)
+
+
+@compiled(quick=True, static=(1,))
+def _unpack(packs: tuple[jax.Array, ...], layout: Layout) -> PyTree:
+    return layout.unpack(packs)
+
+
+@compiled(quick=True, static=(2, 4))
+def _moments(store: RunningMoments, job: Job, layout: Layout, reliable: jax.Array, num_draws: int) -> Moments:
+    return store.estimates(job, layout, num_draws, reliable)

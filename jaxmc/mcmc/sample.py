@@ -1,0 +1,200 @@
+"""`sample` and `resume`: checking a call, and taking it through its stages to a `Run`."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import is_traced
+from jaxmc.convergence.checks import CHECKS
+from jaxmc.convergence.evidence import Resumption
+from jaxmc.convergence.findings import Finding
+from jaxmc.core.derivatives import influence, stopped
+from jaxmc.core.devices import to_host
+from jaxmc.core.errors import happened, warn, whole_number
+from jaxmc.core.positions import make_space
+from jaxmc.core.target import Model
+from jaxmc.core.traced import as_args, with_args
+from jaxmc.core.tree import PyTree
+from jaxmc.kernels.base import Kernel, Setting, check_kernel, restart
+from jaxmc.kernels.hmc import hmc
+from jaxmc.mcmc import warmup
+from jaxmc.mcmc.audit import audit
+from jaxmc.mcmc.burn_in import burn_in
+from jaxmc.mcmc.checkpointing import checkpointing
+from jaxmc.mcmc.driver import Driver, driving
+from jaxmc.mcmc.execution import Execution
+from jaxmc.mcmc.init import Starts
+from jaxmc.mcmc.job import Job, Plan, padded
+from jaxmc.mcmc.loop import Chains, Segment
+from jaxmc.mcmc.run import History, Run
+from jaxmc.mcmc.sharding import as_mesh
+from jaxmc.mcmc.storage import Streaming, check_memory, trace_record
+from jaxmc.mcmc.verdict import judge
+from jaxmc.random.noise import seed
+
+
+class _Default(int):
+    """A default that `per_chain` may overrule."""
+
+
+@standard_numerics()
+def sample(
+    key: jax.Array,
+    logdensity: Callable[..., Any] | None,
+    init: Any,
+    kernel: Kernel = hmc(),
+    *,
+    args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
+    num_chains: int = _Default(1024),
+    num_draws: int = 100,
+    num_warmup: int | None = None,
+    max_warmup: int | None = None,
+    thin: int = 1,
+    record: Any = None,
+    devices: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Run Markov chains on the unnormalised `logdensity(position, *args)`, and judge whether they converged.
+
+    Args:
+        init: one position, around which chains are dispersed; a function `key -> position`; or `per_chain(positions)`.
+        constraints: a prefix of the position's tree, of members of `jaxmc.constraints`.
+        num_warmup: None burns in until the chains agree, for at most `max_warmup` steps. An integer is exact, and
+            with 0 nothing is tuned or dispersed.
+        thin: steps for each kept draw.
+        record: a function of the position to keep in its place, or `moments(f)` to keep no draws.
+        devices: a list or a mesh, over which the chains are sharded.
+        checkpoint: a file in which the run is saved as it goes, and from which the same call picks up.
+        progress: whether to show a bar. By default, in a terminal or notebook after two seconds.
+
+    >>> run = jaxmc.sample(key, lambda x: -jnp.sum((x - 3) ** 2) / 2, jnp.zeros(2))
+    >>> run.draws.shape, bool(run.converged), round(float(run.expectation(jnp.sum).value))
+    ((1024, 100, 2), True, 6)
+    """
+    key_bits, args, mesh = seed(key), as_args(args), as_mesh(devices)
+    num_draws, thin = _length(num_draws, thin)
+    num_warmup = None if num_warmup is None else whole_number("num_warmup", num_warmup, 0)
+    max_warmup = None if max_warmup is None else whole_number("max_warmup", max_warmup)
+    starts = Starts.of(init, check_kernel(kernel, "kernel"), disperse=num_warmup != 0)
+    if starts.count not in (None, num_chains) and not isinstance(num_chains, _Default):
+        raise ValueError(
+            f"per_chain gives {starts.count} starts, but num_chains is {num_chains}. Leave num_chains out."
+        )
+    num_chains = starts.count or int(whole_number("num_chains", num_chains))
+
+    # Trace the user's functions, and decide where the run executes. Only `live` keeps their derivatives.
+    model = Model.of(logdensity, make_space(starts.example(), constraints), args)
+    recorded, kernel = (
+        trace_record(record, model.space.layout.example()),
+        kernel.bind(Setting.of(model, args, padded(num_chains, mesh))),
+    )
+    execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
+    plan = Plan.of(kernel, model.space, num_chains, mesh, num_warmup != 0, starts.count is not None)
+    model = model.tiled_for(execution.platform, 1 if mesh is None else mesh.size)
+    live = Job(model, recorded, plan, isinstance(record, Streaming))
+    check_memory(live, num_draws, execution)
+    causes, (job, kernel, starts) = influence((live, kernel, starts)), stopped((live, kernel, starts))
+    sizes = {
+        "num_chains": num_chains,
+        "num_draws": num_draws,
+        "num_warmup": num_warmup,
+        "max_warmup": max_warmup,
+        "thin": thin,
+    }
+
+    with driving(job, key_bits, num_draws, execution, progress) as driver, checkpointing(checkpoint, driver) as attach:
+        # Start
+        times = warmup.timetable(kernel.traits(), num_warmup, max_warmup)
+        pilots, value, broken = warmup.start(job, kernel, starts, key_bits, times)
+        broken |= audit(job.model, kernel, value, key_bits)
+        attach(kernel, starts, value, stopped(args), sizes)
+
+        # Tune
+        if num_warmup != 0:
+            pilots = driver.tune(pilots)
+        kernel, state, calibration, findings = warmup.clone(job, pilots)
+        chains, steps = driver.allocate(kernel, state, calibration), np.int32(0)
+
+        # Burn in
+        if pilots.schedule is not None:
+            chains, steps, capped = burn_in(driver, chains, _known(pilots.schedule.step), num_warmup, max_warmup)
+            findings = _known(findings) | capped
+
+        # Draw, and judge
+        findings |= {"broken": Finding.of(broken)} | CHECKS.run(Resumption(False, num_draws))
+        history = History(key_bits, steps, np.int32(0), calibration, findings, thin, starts.undispersed)
+        return _draw_and_judge(driver, live, causes, chains, history)
+
+
+@standard_numerics()
+def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, progress: bool | None = None) -> Run:
+    """Continue `run` exactly where it stopped. The result holds the new draws only.
+
+    New `args`, shaped like the old, change the target. The chains go on from where they are, with no new burn-in.
+
+    >>> run = jaxmc.sample(key, lambda x: -x**2 / 2, 0.0, num_draws=30)
+    >>> jaxmc.resume(run, 20).draws.shape
+    (1024, 20)
+    """
+    if not isinstance(run, Run):
+        raise TypeError(f"resume takes the Run that sample returned, not {type(run).__name__}.")
+    if np.ndim(run.converged):
+        raise ValueError("This Run came from vmap: resume it under jax.vmap too.")
+    num_draws, _ = _length(num_draws, run.history.thin)
+    live, kernel = (run.job, run.kernel) if args is None else with_args((run.job, run.kernel), as_args(args))
+    causes = influence((live, kernel, run.causes if args is None else None))
+    job, kernel, state, history = stopped((live, kernel, run.state, run.history))
+    execution = Execution.of(kernel, (job, state, history), job.plan.mesh)
+    check_memory(job, num_draws, execution)
+    changed = history.findings["new_args"].found | (args is not None)
+    history = dataclasses.replace(history, findings=history.findings | CHECKS.run(Resumption(changed, num_draws)))
+    with driving(job, history.key_bits, num_draws, execution, progress) as driver:
+        state = state if args is None else _restart(job.model, kernel, state)
+        return _draw_and_judge(driver, live, causes, driver.allocate(kernel, state, history.calibration), history)
+
+
+def _draw_and_judge(driver: Driver, live: Job, causes: Any, chains: Chains, history: History) -> Run:
+    job, kernel, num_draws = driver.job, driver.kernel, driver.num_draws
+    segment = Segment.for_draws(_known(history.steps), num_draws, history.thin, job.plan.padded_chains)
+    chains, packs = driver.draw(chains, segment)
+    verdict, last = judge(job, kernel, chains, segment)
+    if happened(verdict.findings["broken"].found):
+        names = [name for name, part in chains.counts.innermost() if happened(part.invalid().any())]
+        raise ValueError(
+            f"The update of {'the kernel' if names[0] is None else f'the block {names[0]!r}'} had no valid draw: its "
+            "parameters were invalid or NaN, every value had log-density -inf, or the draw did not fit the leaf's "
+            "dtype or constraint."
+        )
+    # Again where the chains have settled: far from there, rounding can hide a small mistake.
+    history = history.after(segment.length, audit(job.model, kernel, last, history.key_bits, chain_axis=0))
+    store = chains.moments if job.streaming else packs
+    run = Run.of(live, causes, kernel, chains.state, store, last, verdict, history, num_draws)
+    if happened(~_known(run.converged)):
+        warn("The chains did not converge. " + " ".join(run.problems.values()))
+    return run
+
+
+@compiled(quick=True)
+def _restart(model: Model, kernel: Kernel, state: Any) -> Any:
+    target = model.target()
+    return restart(kernel, target, kernel.read(target, state), state)
+
+
+def _known(tree: Any) -> Any:
+    """In NumPy unless it is traced, since JAX would compile each small operation on it."""
+    return tree if is_traced(tree) else to_host(tree)
+
+
+def _length(num_draws: Any, thin: Any) -> tuple[int, int]:
+    num_draws, thin = whole_number("num_draws", num_draws), whole_number("thin", thin)
+    if num_draws * thin >= 2**31:
+        raise ValueError(f"num_draws * thin must be under 2**31, not {num_draws * thin}. Use more chains.")
+    return num_draws, thin

@@ -1,0 +1,164 @@
+"""The two stores that the main loop writes to: a buffer of draws, or running moments."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.machine import memory_bytes
+from jaxmc.averages import as_float_tree
+from jaxmc.core.layout import stack_rows
+from jaxmc.core.sums import Sum
+from jaxmc.core.traced import Traced, trace
+from jaxmc.core.tree import PyTree, is_key, matmul, pytree, where
+from jaxmc.estimate import Estimate
+from jaxmc.mcmc.execution import Execution
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.sharding import shard
+
+
+@dataclasses.dataclass(frozen=True)
+class Streaming:
+    f: Callable[[PyTree], PyTree] | None
+
+
+def moments(f: Callable[[PyTree], PyTree] | None = None) -> Streaming:
+    """For `record=`: keep the running mean and variance of `f(position)`, or of the position, and store no draws.
+
+    >>> run = jaxmc.sample(key, lambda x: -x**2 / 8, 0.0, record=jaxmc.moments())
+    >>> round(abs(float(run.moments.mean.value))), round(float(run.moments.variance.value))
+    (0, 4)
+    """
+    return Streaming(f)
+
+
+def trace_record(record: Any, position: PyTree) -> Traced | None:
+    fn = record.f if isinstance(record, Streaming) else record
+    if fn is None and isinstance(record, Streaming) and any(map(is_key, jax.tree.leaves(position))):
+        fn = as_float_tree
+    if fn is None:
+        return None
+    if not callable(fn) or fn is moments:
+        raise TypeError(f"record must be a function of one position, or jaxmc.moments(f), not {record!r}.")
+    convert = as_float_tree if isinstance(record, Streaming) else lambda tree: jax.tree.map(jnp.asarray, tree)
+    traced = trace(lambda x: convert(fn(x)), position)
+    if not sum(leaf.size for leaf in jax.tree.leaves(traced.output)):
+        raise ValueError("record returned no values.")
+    return traced
+
+
+@pytree
+class DrawBuffer:
+    """A ring of the latest draws: a `(draw, entry, chain)` array for each dtype, so that writes are contiguous."""
+
+    packs: tuple[jax.Array, ...]
+
+    @staticmethod
+    def empty(job: Job, capacity: int, columns: int) -> "DrawBuffer":
+        sizes = job.layout.pack_sizes.items()
+        return DrawBuffer(tuple(jnp.zeros((capacity, size, columns), dtype) for dtype, size in sizes))
+
+    @property
+    def capacity(self) -> int:
+        return self.packs[0].shape[0]
+
+    def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "DrawBuffer":
+        """Write a draw to the first columns. One whose thinning is not yet `whole` will be written again."""
+        slot, pairs = jax.lax.rem(index, np.int32(self.capacity)), zip(self.packs, job.layout.pack(output), strict=True)
+        return DrawBuffer(tuple(jax.lax.dynamic_update_index_in_dim(pack, new, slot, 0) for pack, new in pairs))
+
+    def by_chain(self, mesh: Any) -> tuple[jax.Array, ...]:
+        """The packs as `(chain, draw, entry)`."""
+        return _by_chain(self, mesh)
+
+
+@compiled(static=(1,))
+def _by_chain(buffer: DrawBuffer, mesh: Any) -> tuple[jax.Array, ...]:
+    return shard(tuple(pack.transpose(2, 0, 1) for pack in buffer.packs), mesh, 0)
+
+
+@pytree
+class Moments:
+    """The `mean` and the `variance` of what a run recorded, each an `Estimate`.
+
+    >>> run = jaxmc.sample(key, lambda x: -x**2 / 2, 0.0, record=jaxmc.moments(jnp.abs))
+    >>> round(float(run.moments.mean.value), 1)
+    0.8
+    """
+
+    mean: Estimate
+    variance: Estimate
+
+
+@pytree
+class RunningMoments:
+    """Welford's recurrences with compensated sums, shaped `(batch, entry, chain)`."""
+
+    counts: jax.Array
+    mean: Sum
+    squares: Sum
+    _shared = ("counts",)
+
+    @staticmethod
+    def empty(job: Job, num_chains: int) -> "RunningMoments":
+        like = jax.ShapeDtypeStruct((job.plan.batches, job.layout.size, num_chains), job.layout.float_type)
+        return RunningMoments(jnp.zeros(job.plan.batches, jnp.int32), Sum.zeros_like(like), Sum.zeros_like(like))
+
+    def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "RunningMoments":
+        batches = len(self.counts)
+        batch = jnp.minimum(index // jnp.maximum(total // batches, 1), batches - 1)
+        old = where(index == 0, jax.tree.map(jnp.zeros_like, self), self) if batches > 1 else self
+        now = jax.tree.map(lambda x: jnp.where(index == 0, 0, x[batch]), old)
+        x = stack_rows([leaf.astype(job.layout.float_type) for leaf in job.layout.pack(output)])
+        deviation, count = (x - now.mean.total) + now.mean.lost, now.counts + 1
+        share = 1 / count.astype(x.dtype)
+        new = RunningMoments(count, now.mean.add(deviation * share), now.squares.add(deviation**2 * (1 - share)))
+        return jax.tree.map(
+            lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, batch, 0), old, where(whole, new, now)
+        )
+
+    def estimates(self, job: Job, layout: Any, num_draws: int, reliable: jax.Array) -> Moments:
+        groups, used = job.plan.replicates, min(len(self.counts), num_draws)
+        means, squares = (x.total[:used, :, : groups.num_chains] for x in (self.mean, self.squares))
+        counts = self.counts[:used].astype(means.dtype)
+        weights = jnp.outer(counts / counts.sum(), groups.sizes / groups.num_chains).ravel().astype(means.dtype)
+
+        def estimate(values: jax.Array) -> tuple[jax.Array, Estimate]:
+            origin = values[0, :, 0]
+            parts = jnp.moveaxis(groups.mean(values - origin[:, None]), 1, -1).reshape(len(weights), -1)
+            value = origin + matmul(weights, parts)
+            return value, Estimate.of(layout.split(value), layout.split(origin + parts), reliable)
+
+        centre, mean = estimate(means)
+        parts = estimate(squares / counts[:, None, None] + (means - centre[:, None]) ** 2)[1]
+        # A complex number's variance is the sum of its parts'.
+        value, replicates = jax.tree.map(lambda x: x.real + x.imag, (parts.value, parts.replicates))
+        return Moments(mean, Estimate.of(value, replicates, reliable))
+
+
+def check_memory(job: Job, num_draws: int, execution: Execution) -> None:
+    """Refuse draws that would take over half the memory: reading them back may need as much again."""
+    if job.streaming:
+        return
+    size = (
+        job.plan.padded_chains
+        * num_draws
+        * sum(dtype.itemsize * count for dtype, count in job.layout.pack_sizes.items())
+    )
+    devices = (
+        jax.local_devices(backend=execution.platform)[:1] if job.plan.mesh is None else list(job.plan.mesh.devices)
+    )
+    local = next(device for device in devices if device.process_index == jax.process_index())
+    if local.platform != "cpu":
+        memory = (local.memory_stats() or {}).get("bytes_limit", np.inf) * len(devices)
+    else:
+        memory = memory_bytes() * len({device.process_index for device in devices})
+    if 2 * size > memory:
+        raise MemoryError(
+            f"The draws would take {size / 1e9:,.1f} GB, over half of the {memory / 1e9:,.1f} GB of memory. Keep fewer "
+            "with thin= and a smaller num_draws, keep less of each with record=, or none with record=jaxmc.moments(f)."
+        )

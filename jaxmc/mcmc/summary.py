@@ -1,0 +1,141 @@
+"""The table that `Run.summary` returns."""
+
+import dataclasses
+import html
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.core.devices import to_host
+from jaxmc.diagnostics.mixing import Series, each_series
+from jaxmc.estimate import standard_error
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.storage import Moments
+
+_SHOWN = 30
+_COLUMNS = ("mean", "sd", "5%", "50%", "95%", "stderr", "ess_bulk", "ess_tail", "rhat")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """`columns` holds an array for each statistic, over the entries `names`. `summary[name]` is one row, as a dict.
+
+    Printed, a long table shows its worst rows. `rhat` is nested R-hat if groups shared a start, else split R-hat.
+
+    >>> summary = jaxmc.sample(key, lambda p: -jnp.sum(p["a"] ** 2) / 2, {"a": jnp.zeros(2)}).summary()
+    >>> summary.names, round(summary["a[1]"]["sd"])
+    (['a[0]', 'a[1]'], 1)
+    """
+
+    title: str
+    names: list[str]
+    columns: dict[str, np.ndarray]
+    problems: list[str]
+    notes: list[str]
+
+    def __getitem__(self, name: str) -> dict[str, float]:
+        if name not in self.names:
+            raise KeyError(f"{name!r} is no entry. They are {self.names[:_SHOWN]}.")
+        return {column: float(values[self.names.index(name)]) for column, values in self.columns.items()}
+
+    def worst_first(self) -> np.ndarray:
+        """Rows that are not finite, then those with a high R-hat, and then by effective sample size."""
+        ess = np.fmin.reduce([values for name, values in self.columns.items() if name.startswith("ess")])
+        rhat = np.nan_to_num(self.columns.get("rhat", np.ones(len(ess))))
+        return np.lexsort((ess, -np.where(rhat > 1.01, rhat, 0), np.isfinite(self.columns["mean"])))
+
+    def __repr__(self) -> str:
+        rows, remarks = self._cells()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        return "\n".join([self.title, *lines, *remarks])
+
+    def _repr_html_(self) -> str:
+        rows, remarks = self._cells()
+        tags = ["th"] + ["td"] * (len(rows) - 1)
+        body = "".join(
+            "<tr>" + "".join(f"<{t}>{html.escape(x)}</{t}>" for x in row) + "</tr>"
+            for t, row in zip(tags, rows, strict=True)
+        )
+        return f"<table><caption>{html.escape(self.title)}</caption>{body}</table>" + "".join(
+            f"<p>{html.escape(x)}</p>" for x in remarks
+        )
+
+    def _cells(self) -> tuple[list[list[str]], list[str]]:
+        hidden = len(self.names) - _SHOWN
+        order = self.worst_first()[:_SHOWN] if hidden > 0 else range(len(self.names))
+        rows = [
+            ["", *self.columns],
+            *([self.names[i], *(self._cell(column, i) for column in self.columns)] for i in order),
+        ]
+        remarks = [f"These are the worst {_SHOWN}. The other {hidden:,} are in summary.columns."] if hidden > 0 else []
+        return rows, remarks + [f"Problem: {text}" for text in self.problems] + [f"Note: {text}" for text in self.notes]
+
+    def _cell(self, column: str, row: int) -> str:
+        value = self.columns[column][row]
+        if column.startswith("ess") or column in ("rhat", "stderr", "sd"):
+            return format(value, {"rhat": ".3f", "stderr": ".2g", "sd": ".4g"}.get(column, ".0f"))
+        with np.errstate(all="ignore"):  # enough digits to show the spread
+            digits = np.nan_to_num(np.log10(np.abs(value) / self.columns["sd"][row]), posinf=0, neginf=0)
+        return f"{value:.{int(np.clip(digits + 4, 4, 10))}g}"
+
+
+def summarize(
+    job: Job,
+    kept: Any,
+    groups: np.ndarray | None,
+    num_draws: int,
+    num_warmup: int,
+    problems: list[str],
+    notes: list[str],
+) -> Summary:
+    names, kept = job.layout.labels(), to_host(kept)
+    columns = _of_moments(job, kept) if isinstance(kept, Moments) else _of_draws(job, kept, groups)
+    constant = [name for name, sd in zip(names, columns["sd"], strict=True) if sd == 0]
+    if constant:
+        more = f" and {len(constant) - 8:,} more" if len(constant) > 8 else ""
+        notes = [*notes, f"Constant in every draw, so with no ESS or R-hat: {', '.join(constant[:8])}{more}."]
+    if num_draws < 4:
+        notes = [*notes, "ESS is NaN: it needs at least 4 draws from each chain."]
+    verdict = "NOT converged" if problems else "converged"
+    title = f"{job.plan.num_chains:,} chains x {num_draws:,} draws after {num_warmup:,} warm-up steps: {verdict}"
+    return Summary(title, names, columns, problems, notes)
+
+
+def _of_draws(job: Job, packs: tuple[np.ndarray, ...], groups: np.ndarray | None) -> dict[str, np.ndarray]:
+    replicates = job.plan.replicates
+
+    def row(series: Series) -> list[Any]:
+        x = series.x.astype(np.float64)
+        sd, ess = x.std(), np.array([series.ess_bulk(), series.ess_tail()])
+        batches = np.array_split(x, min(job.plan.batches, x.shape[1]), axis=1)
+        means = np.concatenate([replicates.mean(batch.mean(1)) for batch in batches])
+        stderr = standard_error(means)
+        if job.plan.ensemble_size > 1:  # walkers are not independent chains
+            ess = np.minimum(ess, (sd / stderr) ** 2)
+        return [
+            x.mean(),
+            sd,
+            *series.quantiles,
+            stderr,
+            *ess,
+            series.rhat() if groups is None else series.nested_rhat(groups),
+        ]
+
+    return dict(zip(_COLUMNS, np.concatenate([each_series(row, pack) for pack in packs]).T, strict=True))
+
+
+def _of_moments(job: Job, moments: Moments) -> dict[str, np.ndarray]:
+    def flat(tree: Any) -> np.ndarray:
+        leaves = jax.tree.leaves(tree)
+        return np.concatenate([leaves[i].ravel() for members in job.layout.packs.values() for i in members])
+
+    variance, stderr = flat(moments.variance.value), flat(moments.mean.stderr)
+    with np.errstate(all="ignore"):
+        return {
+            "mean": flat(moments.mean.value),
+            "sd": np.sqrt(variance),
+            "stderr": stderr,
+            "ess": variance / stderr**2,
+        }

@@ -1,0 +1,68 @@
+"""The verdict on a finished segment: gathering the evidence, and running the checks on it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.tracers import is_traced
+from jaxmc.convergence.checks import CHECKS
+from jaxmc.convergence.evidence import Events, LastDraw, Mixing
+from jaxmc.convergence.findings import Findings, Kind
+from jaxmc.convergence.monitor import Monitor
+from jaxmc.core.devices import to_host
+from jaxmc.core.tree import PyTree, chains_first, namespace, pytree
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.info import Info
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.loop import Chains, Segment
+from jaxmc.mcmc.sharding import shard
+
+_SMALL = 2**21  # scores in a monitor, up to which NumPy is done before JAX has compiled
+
+
+@pytree
+class Verdict:
+    findings: Findings
+    unsettled: jax.Array  # whether something was found that more burn-in may cure
+    row: jax.Array  # that is furthest from settled
+    hopeless: jax.Array
+    cost: jax.Array  # of a step
+    acceptance_rate: Any
+    chain_rates: dict[str, jax.Array]
+
+
+def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment) -> tuple[Verdict, PyTree]:
+    """The verdict, and the last positions. Outside a trace the verdict is in NumPy."""
+    last, findings, cost = _check_last_draw(job, kernel, chains.state)
+    inputs = chains.monitor, chains.counts, findings, cost, segment.length
+    if is_traced(inputs):
+        return _decide(job, *inputs), last
+    if chains.monitor.squares.size > _SMALL:
+        return to_host(compiled(quick=True)(_decide)(job, *inputs)), last
+    with np.errstate(all="ignore"):
+        return _decide(job, *to_host(inputs)), last
+
+
+@compiled(quick=True)
+def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array]:
+    """The last positions, what they show, and the cost of a step."""
+    target, plan, traits = job.model.target(), job.plan, kernel.traits()
+    value, height = kernel.read(target, state), kernel.height(target, state) if traits.compares_densities else None
+    findings = CHECKS.run(LastDraw(target.space, value, height, plan.continuous, plan.rejecting))
+    return chains_first(value), *shard((findings, jnp.asarray(traits.cost(), jnp.float32)), plan.mesh, None)
+
+
+def _decide(job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, steps: Any) -> Verdict:
+    plan, events = job.plan, Events(counts, steps)
+    floating = job.monitored.floating if plan.continuous else None
+    mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating)
+    findings = findings | CHECKS.run(mixing) | CHECKS.run(events)
+    apart = findings["groups" if plan.num_groups else "chains"]
+    row = namespace(apart).where(apart.found, apart.row, findings["drift"].row)
+    totals = {"acceptance_rate": counts.accepted, "divergence_rate": events.by_chain.get("divergent")}
+    rates = {name: (total / steps).astype("float32") for name, total in totals.items() if total is not None}
+    unsettled, hopeless = (CHECKS.any_found(findings, kind) for kind in (Kind.UNSETTLED, Kind.HOPELESS))
+    return Verdict(findings, unsettled, row, hopeless, cost, counts.rate(steps), rates)

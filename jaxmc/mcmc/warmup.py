@@ -1,0 +1,132 @@
+"""The first stages of a run: a few pilot chains find the target and tune the kernel, and are then cloned."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.tracers import is_traced
+from jaxmc.convergence.checks import CHECKS
+from jaxmc.convergence.evidence import Tuning
+from jaxmc.convergence.findings import Findings
+from jaxmc.convergence.monitor import Monitor
+from jaxmc.core.tree import PyTree, pytree, take_chains
+from jaxmc.kernels.base import Kernel, Traits
+from jaxmc.kernels.combinator import log_volume
+from jaxmc.mcmc.init import Starts, complaint
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.sharding import shard
+from jaxmc.random.noise import Noise
+from jaxmc.tuning.schedule import Schedule
+
+_MAX_TUNING = 50  # times the steps in which the kernel mixes
+
+
+@pytree
+class Pilots:
+    kernel: Kernel
+    state: Any
+    schedule: Schedule | None  # None without a warm-up, when every chain is a pilot
+
+
+class Clones(NamedTuple):
+    """What the pilots hand on."""
+
+    kernel: Kernel  # frozen
+    state: Any  # of every chain
+    calibration: Any  # of the monitor
+    findings: Findings
+
+
+def timetable(traits: Traits, num_warmup: int | None, max_warmup: int | None) -> np.ndarray | None:
+    """The first window, the longest search and the refinement. Of a given warm-up, a third is left for the clones."""
+    if num_warmup == 0:
+        return None
+    longest, limit = _MAX_TUNING * traits.mixing_steps, num_warmup or max_warmup
+    budget = longest if limit is None else min(2 * limit // 3, longest)
+    window = max(min(traits.mixing_steps, budget // 4), 1)
+    refinement = min(3 * window // 2, budget // 2) if traits.tunes else 0
+    return np.array([window, budget - refinement, refinement], np.int32)
+
+
+def start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any) -> tuple[Pilots, PyTree, Any]:
+    """The pilots and their positions. A bad start raises, or under a trace sets the last result."""
+    pilots, value, usable, flat = _start(job, kernel, starts, key_bits, times)
+    if is_traced(usable):
+        return pilots, value, ~usable.all() | flat
+    if not np.asarray(usable).all():
+        raise ValueError(complaint(kernel, job.model.target(), value, usable))
+    if flat:
+        raise ValueError(
+            f"The log-density varies, but its gradient is zero at every start, so {type(kernel).__name__} cannot use "
+            "it. Use jaxmc.random_walk() or jaxmc.slice_sampler()."
+        )
+    return pilots, value, np.False_
+
+
+@compiled(quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**21)
+def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any) -> Any:
+    target, count = job.model.target(), job.plan.num_pilots
+    state, value, usable = starts.place(Noise.of(key_bits, count)["start"], kernel, target)
+    flat = jnp.array(False)
+    if getattr(state, "gradient", None) is not None:
+        flat = jnp.all(state.gradient == 0) & (jnp.ptp(state.logdensity) > 0)
+    if times is None:
+        return Pilots(kernel, state, None), value, usable, flat
+    rows = job.monitored_position.rows(value, kernel.height(target, state))
+    return Pilots(kernel.begin_tuning(count), state, Schedule.start(rows, *times)), value, usable, flat
+
+
+@compiled(quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**15)
+def tune(job: Job, pilots: Pilots, key_bits: jax.Array, budget: jax.Array) -> Pilots:
+    """At most `budget` more steps of the schedule."""
+    target, noise, monitored = job.model.target(), Noise.of(key_bits, job.plan.num_pilots), job.monitored_position
+    assert pilots.schedule is not None
+    until = pilots.schedule.step + budget
+    least_spread = np.append(~monitored.floating[:-1], 0.1).astype(np.float32)  # 1 for integers; 0.1 for the density
+
+    def step(pilots: Any) -> Pilots:
+        kernel, now = pilots.kernel, noise["tune"].at(pilots.schedule.step)
+        state, info = kernel.advance(now, target, pilots.state)
+
+        def measure() -> tuple[jax.Array, jax.Array | None]:
+            return monitored.rows(kernel.read(target, state), kernel.height(target, state)), log_volume(kernel)
+
+        schedule, phase = pilots.schedule.count_step(now["cull"], measure, least_spread)
+        state = state if log_volume(kernel) is None else take_chains(state, phase.parents)
+        return Pilots(kernel.update(info, phase), state, schedule)
+
+    return jax.lax.while_loop(lambda p: p.schedule.step < jnp.minimum(until, p.schedule.end), step, pilots)
+
+
+@compiled(quick=True)
+def clone(job: Job, pilots: Pilots) -> Clones:
+    """Freeze the kernel, and make the chains out of the pilots."""
+    plan, target, kernel, state = job.plan, job.model.target(), pilots.kernel, pilots.state
+    calibration, findings = Monitor.calibrate(job.rows(kernel, take_chains(state, slice(128)))), {}
+    if pilots.schedule is not None:
+        if (volume := log_volume(kernel)) is not None:
+            discards, kept_mass = pilots.schedule.discards, jnp.mean(kernel.height(target, state) + volume)
+            findings = CHECKS.run(Tuning(discards.count, discards.log_mass - kept_mass))
+        kernel = kernel.freeze()
+    kept = jnp.arange(plan.num_groups or plan.padded_chains)
+    if len(kept) < min(plan.num_pilots, 64) and not plan.own_starts:
+        rows = job.monitored_position.rows(kernel.read(target, state), kernel.height(target, state))
+        kept = kept.at[:4].set(_far_apart(rows, min(len(kept), 4)))
+    if plan.num_groups or plan.num_pilots != plan.padded_chains:
+        state = take_chains(state, kept[jnp.arange(plan.padded_chains) % len(kept)])
+    kernel, calibration, findings = shard((kernel, calibration, findings), plan.mesh, None)
+    return Clones(kernel, shard(state, plan.mesh), calibration, findings)
+
+
+def _far_apart(rows: jax.Array, count: int) -> jax.Array:
+    """Pilots, each the furthest from those before it, so that a few chains keep every mode that the pilots found."""
+    gaps = jnp.sort(jnp.abs(rows - jnp.roll(rows, 1, -1)), -1)[:, rows.shape[1] // 4, None]  # within a mode
+    rows = jnp.where(gaps > 0, rows / gaps, rows)
+    chosen, nearest = [jnp.int32(0)], jnp.inf
+    for _ in range(count - 1):
+        nearest = jnp.minimum(nearest, jnp.sum((rows - rows[:, chosen[-1], None]) ** 2, 0))
+        chosen.append(jnp.argmax(nearest).astype(jnp.int32))
+    return jnp.stack(chosen)

@@ -1,0 +1,1 @@
+"""Counter-based random numbers for all chains at once."""

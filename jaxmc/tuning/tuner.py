@@ -1,0 +1,86 @@
+"""Learning a step size and a metric from a population of pilot chains."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.tree import pytree
+from jaxmc.tuning.metric import Metric, Scatter, contrasts, winsorized
+from jaxmc.tuning.schedule import Phase
+
+_OWN_GAIN, _SHARED_GAIN = 1.2, 0.5  # change in the log step size for each unit by which acceptance misses its goal
+_SEARCH_GOAL = 0.65  # the most acceptance to aim for while searching, where long steps matter more
+
+
+@pytree
+class Tuner:
+    """The state of the tuning. It is passed the kernel's settings, and gives new ones back."""
+
+    searching: jax.Array  # as `Phase.searching` was after the last step
+    scatter: Scatter
+    steps_since_fit: jax.Array
+    local_scale: jax.Array  # for each pilot, a running mean of squared forces, or without gradients of the log step
+
+    @staticmethod
+    def start(step_size: jax.Array, metric: Metric, gradients: bool) -> "Tuner":
+        """`step_size` has an entry for each pilot."""
+        shape = metric.dimension, len(step_size)
+        local_scale = jnp.ones(shape, step_size.dtype) if gradients else jnp.log(step_size)
+        return Tuner(jnp.array(True), Scatter.empty(metric, gradients), jnp.int32(0), local_scale)
+
+    @property
+    def _gradients(self) -> bool:
+        return self.local_scale.ndim == 2
+
+    def observe(
+        self, step_size: jax.Array, metric: Metric, coordinates: jax.Array, gradient: jax.Array | None, phase: Phase
+    ) -> "Tuner":
+        """Take in the pilots' new points."""
+        if gradient is None:
+            local_scale = 0.95 * self.local_scale + 0.05 * jnp.log(step_size)
+        else:
+            squares = metric.force(gradient) ** 2
+            local_scale = jnp.where(jnp.isfinite(squares), 0.7 * self.local_scale + 0.3 * squares, self.local_scale)
+        scatter = self.scatter.add(*whitened_differences(metric, coordinates, gradient, phase))
+        return Tuner(phase.searching, scatter, self.steps_since_fit + 1, local_scale[..., phase.parents])
+
+    def refit(self, step_size: jax.Array, metric: Metric, phase: Phase) -> tuple["Tuner", jax.Array, Metric]:
+        """A new metric, if the phase allows one and enough has been seen, and the step size that goes with it."""
+        size, steps, local_scale = metric.dimension, self.steps_since_fit, self.local_scale
+        # A step along the gradient gives a nearly independent point. A random walk takes about 3 d steps to do so.
+        due = phase.refit & (steps >= 2 + size // (32 if self._gradients else 2))
+        independent = self.scatter.count if self._gradients else len(step_size) * (0.5 + steps / (3 * size))
+        new = jax.lax.cond(due, lambda: self.scatter.refit(metric, independent), lambda: metric)
+        scatter, steps = jax.tree.map(lambda x: jnp.where(due, 0, x), (self.scatter, steps))
+        if not self._gradients:  # keep the steps as long as they were
+            growth = (new.log_volume - metric.log_volume) / size
+            step_size, local_scale = step_size * jnp.exp(-growth), local_scale - growth
+        return Tuner(self.searching, scatter, steps, local_scale), step_size, new
+
+    def log_volume(self, metric: Metric) -> jax.Array:
+        """Of the region that each pilot is in, going by its forces or its step size."""
+        if self._gradients:
+            return metric.log_volume - 0.5 * jnp.log(self.local_scale + 1e-20).sum(0)
+        return metric.log_volume + metric.dimension * self.local_scale
+
+
+def whitened_differences(
+    metric: Metric, coordinates: jax.Array, gradient: jax.Array | None, phase: Phase
+) -> tuple[list[jax.Array], jax.Array]:
+    """Between pairs of pilots, of their positions and then of any gradients; and how many pairs are usable."""
+    lag = 2 + 7 * phase.step % (coordinates.shape[-1] // 2 - 1) * 2  # even, so odd and even chains stay independent
+    forces = [] if gradient is None else [contrasts(metric.force(gradient), lag)]
+    return winsorized(metric.whiten(contrasts(coordinates, lag)), *forces)
+
+
+def adapt_step_size(step_size: jax.Array, acceptance: jax.Array, counted: Any, goal: Any, phase: Phase) -> jax.Array:
+    """The pilots' next step sizes, by stochastic approximation (Robbins and Monro 1951).
+
+    While they search, each has its own, since they see very different curvatures. Then they share one, which follows
+    the mean acceptance of the `counted` chains.
+    """
+    log_step = jnp.log(step_size)
+    own = log_step + _OWN_GAIN * (acceptance - jnp.minimum(goal, _SEARCH_GOAL))
+    shared = log_step.mean() + _SHARED_GAIN * jnp.nan_to_num(jnp.mean(acceptance - goal, where=counted))
+    return jnp.exp(jnp.clip(jnp.where(phase.searching, own[phase.parents], shared), -40, 20)).astype(step_size.dtype)
