@@ -20,7 +20,9 @@ from jaxmc.core.tree import PyTree, nan_where, pytree, take_chains, where
 from jaxmc.distributions.law import Law
 from jaxmc.independent.problem import COARSE, Problem, as_draws, as_packs
 from jaxmc.independent.weighted import WeightedDraws
+from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, continuous_leaves
+from jaxmc.kernels.combinator import innermost
 from jaxmc.kernels.hmc import hmc
 from jaxmc.random.noise import Noise, seed
 from jaxmc.tuning.schedule import Phase
@@ -109,7 +111,11 @@ def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> A
 
         def step(carry: Any) -> Any:
             turn, kernel, state, _ = carry
-            state, info = kernel.advance(noise["move"].at(stage.number).at(turn), target, state)
+            now = noise["move"].at(stage.number).at(turn)
+            moved, info = kernel.advance(now, target, state)
+            if any(isinstance(part, Warmup) and part.stands_in for part in innermost(kernel)):  # so it only learns
+                moved, _ = kernel.freeze().advance(now["frozen"], target, state)
+            state = moved
             after = _standardized(monitored.rows(kernel.read(target, state), jnp.zeros(count))[:-1])
             memory = jnp.nan_to_num(jnp.mean(before * after, -1)).max()
             phase = Phase(turn + stage.number, jnp.array(False), jnp.array(True), jnp.arange(count))

@@ -129,6 +129,7 @@ class Warmup(Kernel):
     """A warm-up that tunes an `Adaptive` kernel, but moves the pilots in another way. A subclass supplies `advance`."""
 
     kernel: Any
+    stands_in: bool = static()  # whether its moves are another algorithm's than the kernel's
 
     def start(self, target: Target, value: PyTree) -> Point:
         return self.kernel.start(target, value)

@@ -101,7 +101,7 @@ class Ensemble(RandomWalk):
         return dataclasses.replace(super().traits(), ensemble_size=self.walkers)
 
     def begin_tuning(self, num_chains: int) -> Kernel:
-        return EnsembleWarmup(super().begin_tuning(num_chains))
+        return EnsembleWarmup(super().begin_tuning(num_chains), stands_in=True)
 
 
 @pytree

@@ -26,7 +26,7 @@ class HMCWarmup(Warmup):
     @staticmethod
     def of(kernel: Any) -> "HMCWarmup":
         lengths = TrajectoryTuner.start(kernel.dimension, kernel.step_size.dtype)
-        return HMCWarmup(kernel._with(substep_rate=jnp.zeros_like(kernel.substep_rate)), lengths)
+        return HMCWarmup(kernel._with(substep_rate=jnp.zeros_like(kernel.substep_rate)), False, lengths)
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         kernel, searching = self.kernel, self.kernel.tuner.searching

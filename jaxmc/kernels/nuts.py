@@ -122,6 +122,9 @@ class NUTS(HMC):
         _, branch, marks = jax.lax.while_loop(lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, carry)
         return branch, marks[0, 0]
 
+    def begin_tuning(self, num_chains: int) -> Kernel:
+        return super().begin_tuning(num_chains)._with(stands_in=True)
+
     def traits(self) -> Traits:
         of_hmc = super().traits()
         return dataclasses.replace(of_hmc, cost=lambda: 4 * of_hmc.cost())  # all chains wait for the longest

@@ -76,3 +76,15 @@ def test_the_error_bars_of_an_ensemble_come_from_independent_ensembles():
     estimates = jax.tree.map(lambda *x: np.stack(x), *(run.expectation(lambda x: x @ x) for run in runs))
     assert estimates.replicates.shape == (120, 16) and 0.87 <= coverage(estimates, 2) < 1
     assert sum(not run.converged for run in runs) <= 2
+
+
+@pytest.mark.parametrize("kernel", [jaxmc.nuts(), jaxmc.ensemble()], ids=["nuts", "ensemble"])
+def test_smc_moves_by_the_kernel_asked_for_and_not_by_its_warm_up(kernel, monkeypatch):
+    def smc(y):
+        return jaxmc.smc(key(), lambda x: normal(x - y), dist.Normal(jnp.zeros(2), 3.0), kernel=kernel)
+
+    result = smc(2.0)
+    assert_covers(result.expectation(), np.full(2, 1.8), 0.03)
+    assert_covers(result.log_normalizer, -np.log(10) - 0.4, 0.05)
+    monkeypatch.setattr(type(kernel), "advance", lambda self, noise, target, state: (state, None))
+    assert len(np.unique(smc(2.5).draws[:, 0])) < 2000 < 4000 < len(np.unique(result.draws[:, 0]))
