@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxmc.checkpoint.archive import Archive, Arrays, CheckpointError
-from jaxmc.checkpoint.identity import difference
+from jaxmc.checkpoint.identity import Call, difference, has_new_copies, identify
 from jaxmc.checkpoint.names import map_named, named_leaves
 from jaxmc.core.devices import agreed, spans_processes, to_host
 from jaxmc.core.tree import T, is_key
@@ -16,12 +16,17 @@ _PARTS = {"identity", "pilots", "burn_in", "chains", "clock", "moments"}
 
 
 class Checkpoint:
-    def __init__(self, archive: Archive, identity: Arrays, mesh: Any) -> None:
+    def __init__(self, archive: Archive, call: Call, mesh: Any) -> None:
         self._archive, self._mesh, self._names = archive, mesh, archive.names()
         self._pending: dict[str, Any] = {}
         self._packs: list[np.ndarray] = []
         self._saved_draws = 0
-        if self._names and (other := difference(archive.read("identity"), identity)):
+        identity = identify(call)
+        saved = archive.read("identity") if self._names else identity
+        self._new_copies = has_new_copies(saved, call.kernel)
+        if self._new_copies:  # which changes the kernel's digest
+            del saved["exact/kernel"]
+        if other := difference(saved, identity):
             raise CheckpointError(
                 f"The checkpoint {archive.path} belongs to another run, which differs in its {other}. Repeat the call "
                 "that wrote it, or choose another path."
@@ -42,6 +47,8 @@ class Checkpoint:
         def leaf(name: str, like: Any) -> Any:
             if is_key(like):
                 return jax.random.wrap_key_data(leaf(name, jax.random.key_data(like)), dtype=like.dtype)
+            if self._new_copies and name.startswith(".kernel") and np.shape(saved.get(name, ())) != np.shape(like):
+                return like  # as `begin_tuning` made it, since it was never tuned
             if name not in saved or saved[name].shape != np.shape(like):
                 raise self._archive.damaged(f"{part}{name} is missing")
             return _placed(saved[name], like)

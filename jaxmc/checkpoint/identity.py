@@ -7,22 +7,26 @@ jaxmc, so the model is compared by what it gives at the starts. Otherwise the tr
 import dataclasses
 import hashlib
 import pathlib
+import re
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmc.checkpoint.archive import Arrays
-from jaxmc.checkpoint.names import class_name, named_leaves
+from jaxmc.checkpoint.names import class_name, is_ours, named_leaves
 from jaxmc.core.devices import to_host
 from jaxmc.core.layout import Layout
 from jaxmc.core.target import Model
 from jaxmc.core.traced import Traced, is_function
+from jaxmc.kernels.adaptive import Adaptive
 from jaxmc.kernels.base import Kernel
-from jaxmc.kernels.combinator import Combinator
+from jaxmc.kernels.combinator import Combinator, innermost
+from jaxmc.kernels.stacked import Stacked, is_tunable
 
 # The fields of a kernel that its outline shows, besides Python floats.
 _OUTLINED = "name", "fixed", "num_steps", "max_depth", "packed_classes"
+_SETTINGS = "kernel's settings"  # the text that files from 0.4.0 lack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +57,7 @@ def identify(call: Call) -> Arrays:
         "record": repr((layout.names, layout.shapes, [dtype.name for dtype in layout.dtypes], call.streaming)),
         "devices": repr(call.padded_chains),
         "kernel": _outline(call.kernel) + _digest(_arrays(named_leaves(call.kernel).values())),
+        _SETTINGS: _digest([repr(_settings(call.kernel))]),
     }
     nodes = jax.tree.leaves((call.model, call.record, call.kernel, call.init), is_leaf=is_function)
     code = _digest([x for f in filter(is_function, nodes) for x in (*f.constants, repr(_plain(f.program.code)))])
@@ -104,6 +109,31 @@ def _outline(kernel: Any) -> str:
     settings = [plain[name] for name in _OUTLINED if name in plain] + [x for x in fields.values() if type(x) is float]
     children = kernel.children if isinstance(kernel, Combinator) else ()
     return f"{class_name(kernel)}({_digest([repr(settings)])[:16]}{''.join(map(_outline, children))})"
+
+
+def _settings(kernel: Any) -> list[Any]:
+    """What the outline and the arrays leave out: Python ints as leaves, and the static fields of users' kernels."""
+    numbers = [x for x in named_leaves(kernel).values() if isinstance(x, int | float | np.number)]
+    users: list[Any] = [part for part in innermost(kernel) if not is_ours(type(part))]
+    fixed = [getattr(part, f.name) for part in users for f in dataclasses.fields(part) if f.metadata.get("static")]
+    return [float(x) for x in numbers] + list(map(_stable, fixed))
+
+
+def _stable(value: Any) -> str:
+    """A text that is the same in every process: with sets in order, and no addresses."""
+    text = repr(sorted(map(_stable, value))) if isinstance(value, frozenset) else repr(value)
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+
+
+def has_new_copies(saved: Arrays, kernel: Kernel) -> bool:
+    """Whether 0.4.0 wrote the file, with one untuned copy of a user's kernel where each entry or rung now has one."""
+
+    def inside(node: Kernel) -> bool:
+        if isinstance(node, Stacked):
+            return any(is_tunable(part) and not isinstance(part, Adaptive) for part in innermost(node))
+        return isinstance(node, Combinator) and any(map(inside, node.children))
+
+    return f"exact/{_SETTINGS}" not in saved and inside(kernel)
 
 
 def _plain(code: Any) -> Any:

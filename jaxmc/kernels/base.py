@@ -172,7 +172,7 @@ class Kernel:
 
     def traits(self) -> Traits:
         """Of the bound kernel."""
-        return Traits()
+        return Traits(tunes=type(self).update is not Kernel.update)
 
     # Tuning
 

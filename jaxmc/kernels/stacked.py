@@ -6,9 +6,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.kernels.adaptive import Adaptive, Warmup
 from jaxmc.kernels.base import Kernel, Setting
-from jaxmc.kernels.combinator import Wrapper
+from jaxmc.kernels.combinator import Combinator, Wrapper
 
 
 class Stacked(Wrapper):
@@ -35,17 +34,17 @@ class Stacked(Wrapper):
 
 def own_copies(kernel: Kernel) -> tuple[list[Kernel], Callable[[list[Kernel]], Any]]:
     """The tuned kernels inside `kernel`, of which each entry or rung has its own copy, and a way to put others back."""
-    nodes, structure = jax.tree.flatten(kernel, is_leaf=_tunes)
+    nodes, structure = jax.tree.flatten(kernel, is_leaf=is_tunable)
 
     def rebuild(copies: list[Kernel]) -> Any:
         supply = iter(copies)
-        return structure.unflatten(next(supply) if _tunes(node) else node for node in nodes)
+        return structure.unflatten(next(supply) if is_tunable(node) else node for node in nodes)
 
-    return [node for node in nodes if _tunes(node)], rebuild
+    return [node for node in nodes if is_tunable(node)], rebuild
 
 
-def _tunes(node: Any) -> bool:
-    return isinstance(node, Adaptive | Warmup)
+def is_tunable(node: Any) -> bool:
+    return isinstance(node, Kernel) and not isinstance(node, Combinator) and type(node).update is not Kernel.update
 
 
 def bind_copies(kernel: Kernel, setting: Setting, count: int, stacked: bool) -> Kernel:

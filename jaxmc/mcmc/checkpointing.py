@@ -9,7 +9,7 @@ import jax
 from jaxmc._backend.compiled import compiled
 from jaxmc.checkpoint.archive import Archive
 from jaxmc.checkpoint.checkpoint import Checkpoint, writes
-from jaxmc.checkpoint.identity import Call, identify
+from jaxmc.checkpoint.identity import Call
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.tree import PyTree, take_chains
 from jaxmc.kernels.base import Kernel
@@ -42,7 +42,7 @@ def checkpointing(path: Any, driver: Driver) -> Iterator[Callable[..., None]]:
             kernel=kernel,
             probe=_probe(job, kernel, value),
         )
-        driver.checkpoint = Checkpoint(archive, identify(call), job.plan.mesh)
+        driver.checkpoint = Checkpoint(archive, call, job.plan.mesh)
 
     with archive.reserved() if writes(job.plan.mesh) else contextlib.nullcontext():
         yield attach

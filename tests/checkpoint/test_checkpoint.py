@@ -9,6 +9,7 @@ import pytest
 
 import jaxmc
 from jaxmc.checkpoint import archive
+from jaxmc.extend import Info, Kernel, pytree, static
 from jaxmc.mcmc import progress
 from tests.helpers import ROOT, assert_same, finish, key, normal, quietly, spawn
 
@@ -167,3 +168,19 @@ def test_a_file_that_another_connection_holds_is_waited_for_or_said_to_be_in_use
                 use()
     threading.Timer(0.5, other.close).start()
     assert_same(sample(path).draws, sample(None).draws)
+
+
+@pytree
+class Leap(Kernel):
+    size: int = static()
+
+    def advance(self, noise, target, x):
+        return x + self.size, Info.certain(noise.num_chains, {})
+
+
+@pytest.mark.parametrize("kernel", [jaxmc.ensemble, Leap])
+def test_a_kernel_that_differs_in_a_python_int_or_a_static_field_is_refused(kernel, tmp_path):
+    first = sample(tmp_path / "run", kernel=kernel(0), num_warmup=0)
+    assert_same(sample(tmp_path / "run", kernel=kernel(0), num_warmup=0).draws, first.draws)
+    with pytest.raises(jaxmc.CheckpointError, match="kernel's settings"):
+        sample(tmp_path / "run", kernel=kernel(1), num_warmup=0)

@@ -38,7 +38,7 @@ def test_every_array_is_restored_and_the_run_goes_on(name, stage, tmp_path, monk
         else:
             assert restored[part].keys() == arrays.keys()
             for label, array in arrays.items():
-                np.testing.assert_array_equal(restored[part][label], array)
+                np.testing.assert_array_equal(restored[part][label], array)  # in every copy, if there are now more
     assert abs(run.expectation().value["b"] - 4) < 0.5
 
 
