@@ -111,6 +111,7 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 def _suffixes(node: Any, keys: list[Any], name: str) -> list[tuple[int, str]]:
     """Each child's place, and what it adds to the name."""
     if isinstance(node, dict) and name.endswith(".events"):
+        # Ours come first. A user's event of the same name is counted by no check, so it need not be stored.
         return [(i, f"[{_EVENTS.get(key.key, key.key)!r}]") for i, key in enumerate(keys)]
     listed: dict[str, str] = {}
     for kind in filter(is_ours, reversed(type(node).__mro__)):
