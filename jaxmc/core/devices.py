@@ -28,11 +28,13 @@ def to_host(tree: T) -> T:
     return jax.tree.map(leaf, tree)
 
 
-def to_device(tree: T) -> T:
-    """With JAX arrays for the NumPy ones, which it may take over. One call costs much less than several."""
+def to_device(tree: T, device: Any = None) -> T:
+    """With JAX arrays for the NumPy ones, which it may take over. Given a `device`, all are committed to that."""
     leaves, structure = jax.tree.flatten(tree)
-    moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)], may_alias=True))
-    return structure.unflatten(x if isinstance(x, jax.Array) else next(moved) for x in leaves)
+    stays = [isinstance(x, jax.Array) and (device is None or x.committed) for x in leaves]
+    moving = [x for x, staying in zip(leaves, stays, strict=True) if not staying]
+    moved = iter(jax.device_put(moving, device, may_alias=True))  # one call costs much less than several
+    return structure.unflatten(x if staying else next(moved) for x, staying in zip(leaves, stays, strict=True))
 
 
 def agreed(value: Any, mesh: Mesh | None) -> Any:

@@ -178,5 +178,6 @@ def driving(
     if execution.traced:
         yield TracedDriver(job, key_bits, num_draws, execution)
     else:
-        with contextlib.closing(Pacer(progress, execution.mesh)) as pacer:
+        there = contextlib.nullcontext() if execution.device is None else jax.default_device(execution.device)
+        with there, contextlib.closing(Pacer(progress, execution.mesh)) as pacer:
             yield HostDriver(job, key_bits, num_draws, execution, pacer)

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxmc._backend.thread_pool import may_use_threads
-from jaxmc._backend.tracers import is_traced, platform, staging
+from jaxmc._backend.tracers import committed, is_traced, platform, staging
 from jaxmc.kernels.base import Kernel
 
 
@@ -15,6 +15,7 @@ from jaxmc.kernels.base import Kernel
 class Execution:
     traced: bool  # inside `jit`, `vmap` or the like, so that the host cannot step in
     platform: str
+    device: Any  # the one to which inputs are committed, if there is one. The results follow them.
     mesh: Mesh | None  # over which the chains are sharded
     threads: bool  # whether blocks of chains may run on threads, if the operations of a step turn out to allow it
 
@@ -25,7 +26,9 @@ class Execution:
         traced = is_traced(leaves) or staging()
         where = platform(leaves) if mesh is None else mesh.devices.flat[0].platform
         threads = not traced and where == "cpu" and mesh is None and bool(kernel.separable) and may_use_threads(leaves)
-        return Execution(traced, where, mesh, threads)
+        devices = {device for array in committed(leaves) for device in array.devices()}
+        device = devices.pop() if len(devices) == 1 and mesh is None and not traced else None
+        return Execution(traced, where, device, mesh, threads)
 
     @property
     def one_cpu(self) -> bool:

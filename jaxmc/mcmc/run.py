@@ -90,6 +90,7 @@ class Run:
         verdict: Verdict,
         history: History,
         num_draws: int,
+        device: Any,
     ) -> "Run":
         broken = verdict.findings["broken"].found | history.findings["broken"].found
         findings, rates = verdict.findings | history.findings | {"broken": Finding.of(broken)}, verdict.chain_rates
@@ -98,8 +99,8 @@ class Run:
             store = store if job.streaming else jax.tree.map(lambda x: x[: job.plan.num_chains], store)
         if is_traced(broken):
             store, last = nan_where(broken, (store, last))
-        results = ~CHECKS.any_found(findings, Kind.PROBLEM), verdict.acceptance_rate, rates, state, store
-        converged, rate, rates, state, store = to_device(results)
+        results = ~CHECKS.any_found(findings, Kind.PROBLEM), verdict.acceptance_rate, rates, state, store, last
+        converged, rate, rates, state, store, last = to_device(results, device)
         return Run(converged, rate, rates, kernel, last, job, causes, state, store, findings, history, num_draws)
 
     @property

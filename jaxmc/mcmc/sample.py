@@ -176,7 +176,7 @@ def _draw_and_judge(driver: Driver, live: Job, causes: Any, chains: Chains, hist
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
     history = history.after(segment.length, audit(job.model, kernel, last, history.key_bits, chain_axis=0))
     store = chains.moments if job.streaming else packs
-    run = Run.of(live, causes, kernel, chains.state, store, last, verdict, history, num_draws)
+    run = Run.of(live, causes, kernel, chains.state, store, last, verdict, history, num_draws, driver.execution.device)
     if happened(~_known(run.converged)):
         warn("The chains did not converge. " + " ".join(run.problems.values()))
     return run

@@ -11,7 +11,23 @@ import jaxmc
 from jaxmc.checkpoint import archive
 from jaxmc.core.devices import to_host
 from jaxmc.mcmc import progress
-from tests.helpers import assert_covers, assert_same, key, normal, short
+from tests.helpers import assert_covers, assert_same, key, normal, quietly, short
+
+
+def results_follow_the_inputs(device):
+    def target(p, mean):
+        return normal(p["x"] - mean) + normal(p["y"])
+
+    def there(x):
+        return jax.device_put(x, device)
+
+    zeros, exact = np.zeros(2, np.float32), jaxmc.conditional(lambda p, _: jaxmc.distributions.Normal())
+    kernel = jaxmc.gibbs({"x": jaxmc.random_walk(), "y": exact})
+    for x, mean, chains in ((there(zeros), zeros, 256), (zeros, there(zeros), 256), (there(zeros), zeros, 8)):
+        run = short(key(), target, {"x": x, "y": 0.0}, kernel, args=(mean,), num_chains=chains, num_warmup=30)
+        for each in (run, quietly(jaxmc.resume, run, 12)):
+            results = each.draws, each.last_position, each.converged, each.expectation().value
+            assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(results)) and each.summary().names
 
 
 def one_process():
@@ -39,6 +55,7 @@ def one_process():
     hop = jaxmc.metropolis(lambda key, x: x + 1)  # which holds no array, so that only the start has a device
     run = short(key(), lambda x: 0.0, jax.device_put(jnp.zeros(()), jax.devices()[3]), hop, num_draws=5)
     np.testing.assert_array_equal(run.last_position, 5)
+    results_follow_the_inputs(jax.devices()[2])
 
     run = jaxmc.sample(key(), normal, jnp.zeros(2), devices=jax.devices())
     for result in (run, jaxmc.resume(run, 100)):
