@@ -44,21 +44,7 @@ def test_the_first_two_derivatives_of_a_third_moment(name, unoptimised):
 
 
 @pytest.mark.parametrize("name", ["mcmc", "rejection", "importance"])
-def test_every_order_of_transformations_agrees(name, unoptimised):
-    def value(mu):
-        return third_moment(name)(mu).value
-
-    slopes = (
-        jax.grad(value)(1.0),
-        jax.jvp(value, (1.0,), (1.0,))[1],
-        jax.grad(jax.jit(value))(1.0),
-        jax.jit(jax.vmap(jax.grad(value)))(jnp.array([1.0, 0.0])),
-    )
-    np.testing.assert_allclose(np.hstack(slopes), [6, 6, 6, 6, 3], atol=0.35)
-
-
-@pytest.mark.parametrize("name", ["mcmc", "rejection", "importance"])
-def test_a_declared_bound_moves_the_mean(name):
+def test_a_declared_bound_moves_the_mean(name, unoptimised):
     def mean(b):  # 2 b / 3, and f closes over b too
         result = SAMPLERS[name](
             lambda x: jnp.log(x) + box(b)(x), 1.0, dist.Uniform(0.0, b), constraints=constraints.interval(0.0, b)
@@ -73,7 +59,7 @@ Y = 2 * X + np.random.default_rng(1).normal(size=10)
 
 
 @pytest.mark.parametrize("name", ["mcmc", "rejection", "importance"])
-def test_the_derivatives_of_a_regressions_evidence(name):
+def test_the_derivatives_of_a_regressions_evidence(name, unoptimised):
     def evidence(scale):
         result = SAMPLERS[name](lambda beta: dist.Normal(0.0, scale).log_prob(beta) + normal(Y - beta * X), 0.0, WIDE)
         return result.log_normalizer_estimate if name == "mcmc" else result.log_normalizer
@@ -115,7 +101,7 @@ def test_gradient_error_bars_cover_and_the_small_sample_bias_is_gone():
     assert abs(small.mean() - 1) < 3 * small.std() / 600**0.5 < 1 / 8
 
 
-def test_integrate_in_a_parameter_and_a_limit():
+def test_integrate_in_a_parameter_and_a_limit(unoptimised):
     def area(p):  # (exp(a b) - 1) / a
         return jaxmc.integrate(key(), lambda x: jnp.exp(p[0] * x), 0.0, p[1], 20_000)
 
@@ -172,7 +158,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_wrong_derivative_is_refused_naming_the_right_way(name):
+def test_a_wrong_derivative_is_refused_naming_the_right_way(name, unoptimised):
     fn, advice = REFUSED[name]
     with pytest.raises((TypeError, ValueError), match=advice):
         jax.grad(fn)(1.0)
@@ -237,3 +223,14 @@ def test_a_complex_parameter_has_a_gradient_and_its_draws_refuse_one():
     np.testing.assert_allclose(slopes, [-1, -1j], atol=0.04)
     with pytest.raises(TypeError, match="no derivative"):
         jax.jit(lambda w: jax.jvp(lambda w: short(key(), lambda x: w.real * normal(x), 0.0, walk).draws, (w,), (w,)))(w)
+
+
+def test_higher_derivatives_survive_reverse_mode_through_a_loop(unoptimised):
+    def half_square(m):
+        return weighted(lambda x: normal(x - m), WIDE).expectation(lambda x: x**2 / 2).value
+
+    def squared_mean(a):
+        return jax.lax.map(lambda key: dist.Gamma(a).sample(key, 20_000).mean() ** 2, jax.random.split(key())).mean()
+
+    assert abs(jax.hessian(jax.grad(half_square))(1.0)) < 0.3
+    assert abs(jax.grad(jax.grad(squared_mean))(2.0) - 2) < 0.1

@@ -17,7 +17,11 @@ def vanish(x: jax.Array) -> jax.Array:
     return jax.lax.select(False, x, jnp.zeros_like(x))
 
 
-vanish.defjvp(lambda primals, tangents: (vanish(*primals), tangents[0]))
+@vanish.defjvp
+def _vanish_rule(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    # The value is not `vanish(x)`: reverse mode through a loop drops the rules in it, and so all further derivatives.
+    x = jnp.where(jnp.isfinite(*primals), *primals, 0)
+    return x - jax.lax.stop_gradient(x), tangents[0]
 
 
 def stopped(tree: T) -> T:

@@ -56,8 +56,21 @@ def _implicit(shape: jax.Array, x: jax.Array) -> jax.Array:
 @_implicit.defjvp
 @standard_numerics()
 def _implicit_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    x = _implicit(*primals)
-    return x, _velocity(primals[0], x) * tangents[0]
+    shape, x = primals[0], _implicit(*primals)
+    # Reverse mode through a loop drops the rules in it. `dropped` is zero, and has a derivative only if that happens,
+    # which keeps second derivatives right.
+    dropped = shape - _implicit_identity(shape, x)
+    x += dropped * jax.lax.stop_gradient(_velocity(shape, x))
+    return x, _velocity(shape, x) * tangents[0]
+
+
+@jax.custom_jvp
+def _implicit_identity(shape: jax.Array, x: jax.Array) -> jax.Array:
+    """`shape`, whose derivative comes only from its rule. It reads `x` so as to share the fate of `_implicit`."""
+    return jax.lax.stop_gradient(shape)
+
+
+_implicit_identity.defjvp(lambda primals, tangents: (_implicit_identity(*primals), tangents[0]))
 
 
 def _velocity(a: jax.Array, x: jax.Array) -> jax.Array:
