@@ -92,7 +92,6 @@ def ising(example):
     assert_covers(example.main(4)[1], -1.56562379, 0.005)
 
 
-@pytest.mark.as_users
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.py")))
 def test_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

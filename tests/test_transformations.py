@@ -73,9 +73,10 @@ ORDER = {"jit": 0, "vmap": 0, "scan": 0, "grad": 1, "jacfwd": 1, "hessian": 2}
 
 
 def cases():
-    """All 216 take a quarter of an hour. Without `-m exhaustive` each pair is run once, and `grad` of `vmap` on all."""
+    """All 216 take twenty minutes. Without `-m exhaustive`, each pair up to second order is run on one estimator."""
     for (i, outer), (j, inner), (k, name) in itertools.product(*map(enumerate, (ORDER, ORDER, ESTIMATORS))):
-        usual = (i + j) % len(ESTIMATORS) == k or (outer, inner) == ("grad", "vmap")
+        usual = (i + j) % len(ESTIMATORS) == k and ORDER[outer] + ORDER[inner] <= 2
+        usual |= (outer, inner) == ("grad", "vmap")
         yield pytest.param(outer, inner, name, marks=[] if usual else [pytest.mark.exhaustive])
 
 

@@ -22,6 +22,7 @@ if jax.__version_info__ < (0, 13):  # a library call for each small sum costs mo
 QUICK_COMPILATION: dict[str, Any] = {"xla_backend_optimization_level": 1}
 if jax.__version_info__ < (0, 11):  # its older emitters compile twice as fast, and best in few pieces
     QUICK_COMPILATION |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
@@ -36,12 +37,14 @@ class Compiled(Generic[P, R]):
 
     Attributes:
         quick: whether it runs so little that compiling it quickly matters more; or a function of the arguments.
+        tiny: a function of the arguments that says whether it runs so little as to need no optimising at all.
         static, donate: as `static_argnums` and `donate_argnums` of `jit`.
         one_core: whether XLA should leave the other cores alone.
     """
 
     fn: Callable[P, R]
     quick: bool | Callable[..., bool] = False
+    tiny: Callable[..., bool] = lambda *_: False
     static: tuple[int, ...] = ()
     donate: tuple[int, ...] = ()
     one_core: bool = False
@@ -60,6 +63,7 @@ class Compiled(Generic[P, R]):
             return _jitted(self.fn, key, (), self.static, ())
         quick = self.quick(*args) if callable(self.quick) else self.quick
         options = FAST_CODE | (QUICK_COMPILATION if quick else {}) | (_ONE_CORE if self.one_core else {})
+        options |= _UNOPTIMISED if self.tiny(*args) else {}
         return _jitted(self.fn, key, tuple(filter(_is_accepted, options.items())), self.static, self.donate)
 
 

@@ -36,6 +36,6 @@ def _few(value: PyTree, chain_axis: int) -> PyTree:
     return take_chains(value, jnp.arange(_CHAINS) % count_chains(value))
 
 
-@compiled(quick=True)
+@compiled(quick=True, tiny=lambda model, *_: model.width <= 64)
 def _audit(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array) -> combinator.Faults:
     return combinator.audit(kernel, Noise.of(key_bits, _CHAINS)["audit"], model.target(), value)

@@ -84,6 +84,11 @@ class Job:
         """Of what is recorded."""
         return self.model.space.layout if self.record is None else Layout.of(self.record.output)
 
+    def is_tiny(self, chains: int) -> bool:
+        """Whether even unoptimised code evaluates the model for that many chains in a few milliseconds."""
+        loops = self.model.density is not None and {"scan", "while"} & self.model.density.program.primitives
+        return not loops and chains * max(self.model.width, 16 * self.model.space.layout.size) <= 2**19
+
     def output(self, value: PyTree) -> PyTree:
         return value if self.record is None else self.record.over_chains(value)
 

@@ -46,7 +46,7 @@ def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment) -> tuple[V
         return _decide(job, *to_host(inputs)), last
 
 
-@compiled(quick=True)
+@compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))
 def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array]:
     """The last positions, what they show, and the cost of a step."""
     target, plan, traits = job.model.target(), job.plan, kernel.traits()

@@ -14,7 +14,7 @@ from jaxmc.convergence.findings import Findings
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.tree import PyTree, pytree, take_chains
 from jaxmc.kernels.base import Kernel, Traits
-from jaxmc.kernels.combinator import log_volume
+from jaxmc.kernels.combinator import Combinator, log_volume
 from jaxmc.mcmc.init import Starts, complaint
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
@@ -66,7 +66,10 @@ def start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: 
     return pilots, value, np.False_
 
 
-@compiled(quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**21)
+@compiled(
+    quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**21,
+    tiny=lambda job, *_: job.is_tiny(4 * job.plan.num_pilots),
+)
 def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any) -> Any:
     target, count = job.model.target(), job.plan.num_pilots
     state, value, usable = starts.place(Noise.of(key_bits, count)["start"], kernel, target)
@@ -79,7 +82,13 @@ def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times:
     return Pilots(kernel.begin_tuning(count), state, Schedule.start(rows, *times)), value, usable, flat
 
 
-@compiled(quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**15)
+def _tuning_is_tiny(job: Job, pilots: Pilots, *_: Any) -> bool:
+    """Then compiling it unoptimised saves about twenty times what running it so loses."""
+    small = job.model.width <= 16 and not isinstance(pilots.kernel, Combinator)
+    return small and job.is_tiny(32 * job.plan.num_pilots)
+
+
+@compiled(quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**15, tiny=_tuning_is_tiny)
 def tune(job: Job, pilots: Pilots, key_bits: jax.Array, budget: jax.Array) -> Pilots:
     """At most `budget` more steps of the schedule."""
     target, noise, monitored = job.model.target(), Noise.of(key_bits, job.plan.num_pilots), job.monitored_position
@@ -101,7 +110,7 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, budget: jax.Array) -> Pi
     return jax.lax.while_loop(lambda p: p.schedule.step < jnp.minimum(until, p.schedule.end), step, pilots)
 
 
-@compiled(quick=True)
+@compiled(quick=True, tiny=lambda job, _: job.is_tiny(job.plan.padded_chains))
 def clone(job: Job, pilots: Pilots) -> Clones:
     """Freeze the kernel, and make the chains out of the pilots."""
     plan, target, kernel, state = job.plan, job.model.target(), pilots.kernel, pilots.state

@@ -37,7 +37,7 @@ def seed(key: Any) -> jax.Array:
     return _seed(key if typed else jax.random.wrap_key_data(key))
 
 
-@compiled(quick=True)
+@compiled(quick=True, tiny=lambda key: True)
 def _seed(key: jax.Array) -> jax.Array:
     return jax.random.bits(key, (2,), jnp.uint32)
 

@@ -44,6 +44,7 @@ def test_rungs_swap_with_the_exact_probability():
     assert stats.binomtest(int(swapped.sum()), 40_000, np.exp((cold**2 - hot**2) * 4 / 9)).pvalue > 1e-4
 
 
+@pytest.mark.as_users
 def test_smc_gets_the_evidence_with_error_bars_that_cover():
     def smc(key, **options):
         return jaxmc.smc(

@@ -15,7 +15,7 @@ POINTS = np.random.default_rng(1).normal(size=(3, 40)).astype(np.float32)
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_values_and_gradients_equal_those_of_vmap(name):
+def test_values_and_gradients_equal_those_of_vmap(name, unoptimised):
     def with_gradient(f):
         return jax.jit(lambda x: (f(x), jax.grad(lambda x: f(x).sum())(x)))(POINTS)
 

@@ -69,7 +69,7 @@ def test_converges_from_afar_and_keeps_dtypes(name):
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name != "ensemble"])
-def test_one_chain_in_a_users_scan_and_vmap(name):
+def test_one_chain_in_a_users_scan_and_vmap(name, unoptimised):
     kernel, problem = ZOO[name]
 
     def chain(kernel, key, position):

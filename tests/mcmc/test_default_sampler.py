@@ -148,6 +148,7 @@ TRAPS = {
 }
 
 
+@pytest.mark.as_users
 @pytest.mark.parametrize("name", TRAPS)
 def test_what_it_cannot_get_right_it_says_is_not(name):
     target, init, advice = TRAPS[name]
