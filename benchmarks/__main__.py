@@ -8,7 +8,7 @@ import subprocess
 import sys
 import warnings
 
-SECTIONS = ["walk", "gibbs", "default", "hard", "independent", "overheads", "scaling"]
+SECTIONS = ["walk", "gibbs", "default", "hard", "independent", "overheads", "scaling", "backend"]
 
 
 def main():

@@ -8,11 +8,15 @@ from benchmarks import peers, posteriors
 from benchmarks.measure import header, installed, key, row, timed, worst_ess
 
 
-def rate(posterior, run, convert=lambda draws: draws, repeats=1):
-    """Effective draws a second, or 0 for a wrong answer, and the time to compile."""
+def rate(label, posterior, run, convert=lambda draws: draws, repeats=1):
+    """Effective draws a second, and the time to compile. A wrong answer is reported, and has a rate of NaN."""
     seconds, first, draws = timed(run, repeats)
-    draws = convert(draws)
-    return worst_ess(draws) / seconds if posterior.reference is None or posterior.is_right(draws) else 0, first
+    found = worst_ess(draws := convert(draws)) / seconds
+    if posterior.reference is None or posterior.is_right(draws):
+        return found, first
+    mean, sd = posterior.errors(draws)
+    print(f"({label} is wrong, at {found:,.0f} a second: a mean is off by {mean:.2g} sd, and an sd by {sd:.0%})")
+    return np.nan, first
 
 
 def ours(posterior, kernel=jaxmc.hmc(), number=0, **sizes):
@@ -43,22 +47,25 @@ def main(options):
             if options.posteriordb
             else "-"
         )
-        a, first = rate(posterior, lambda: ours(posterior, num_chains=256, num_draws=200).draws, repeats=2)
-        flat, found = peers.Flat(posterior), {"-": (np.nan, np.nan)}
+        a, first = rate("jaxmc", posterior, lambda: ours(posterior, num_chains=256, num_draws=200).draws, repeats=2)
         if name == "diamonds":  # the peers take minutes
             row(name, right, a, *"----", first, "-")
             continue
+        flat, setups = peers.Flat(posterior), {}
         if has_blackjax:
-            setups = {
-                f"NUTS, {metric}": peers.blackjax_nuts(flat, 2, 25_600, metric)
-                for metric in ("diagonal", "dense", "low-rank")
-            }
-            if name in ("eight_schools", "arK", "garch"):  # elsewhere it is wrong, after minutes
-                setups["ChEES"] = peers.blackjax_chees(flat, 256, 200)
-            found = {label: rate(posterior, run, flat.positions, 2) for label, run in setups.items()}
-        best = max(found, key=found.get)
-        c = rate(posterior, peers.numpyro_nuts(flat, 2, 25_600), flat.positions, 2)[0] if has_numpyro else np.nan
-        ratios.append(a / found[best][0] if found[best][0] else np.nan)
-        row(name, right, a, found[best][0], best, ratios[-1], c or "wrong", first, found[best][1])
+            for metric in ("diagonal", "dense", "low-rank"):
+                setups[f"NUTS, {metric}"] = peers.blackjax_nuts(flat, 2, 25_600, metric)
+            for metric in ("identity", "diagonal") if name in ("eight_schools", "arK") else ("diagonal",):
+                setups[f"ChEES, {metric}"] = peers.blackjax_chees(flat, 256, 200, 200, metric)
+        found = {label: rate(label, posterior, run, flat.positions, 2) for label, run in setups.items()}
+        best = max((label for label in found if found[label][0] > 0), key=found.get, default="-")
+        b, their_first = found.get(best, (np.nan, np.nan))
+        c = (
+            rate("NumPyro", posterior, peers.numpyro_nuts(flat, 2, 25_600), flat.positions, 2)[0]
+            if has_numpyro
+            else "-"
+        )
+        ratios.append(a / b)
+        row(name, right, a, b, best, a / b, c, first, their_first)
         jax.clear_caches()
     print(f"\nGeometric mean of the ratios: {np.exp(np.nanmean(np.log(ratios))):.1f}")

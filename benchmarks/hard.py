@@ -9,29 +9,27 @@ from benchmarks import peers, posteriors
 from benchmarks.default import ours, rate
 from benchmarks.measure import header, installed, key, row, timed
 from jaxmc import distributions as dist
-from jaxmc.core.tree import chains_last
 
 
-def nuts(name, posterior):
-    flat = peers.Flat(posterior)
-    for chains, draws in ((4, 5000), (256, 200)):
-        sizes = {"num_chains": chains, "num_draws": draws}
-        a = rate(posterior, lambda: ours(posterior, jaxmc.nuts(), **sizes).draws)[0]
-        setups = {}
-        if installed("blackjax"):
-            setups["BlackJAX"] = peers.blackjax_nuts(flat, chains, draws, "dense")
-        if installed("numpyro"):
-            setups["NumPyro"] = peers.numpyro_nuts(flat, chains, draws)
-        for label, run in setups.items():
-            b = rate(posterior, run, flat.positions)[0]
-            row(f"nuts, {name}, {chains} chains", label, a, b or "wrong", a / b if b else "-")
+def nuts(name, posterior, chains=4, draws=5000):
+    flat, setups = peers.Flat(posterior), {}
+    a = rate("jaxmc", posterior, lambda: ours(posterior, jaxmc.nuts(), num_chains=chains, num_draws=draws).draws)[0]
+    if installed("blackjax"):
+        setups["BlackJAX"] = peers.blackjax_nuts(flat, chains, draws, "dense")
+    if installed("numpyro"):
+        setups["NumPyro"] = peers.numpyro_nuts(flat, chains, draws)
+    for label, run in setups.items():
+        b = rate(label, posterior, run, flat.positions)[0]
+        row(f"nuts, {name}, {chains} chains", label, a, b, a / b)
 
 
 def ensembles(name, posterior, walkers=256, warmup=500, draws=2000):
     """The peers start from converged draws, since from ours they often get lost."""
     flat, setups = peers.Flat(posterior), {}
-    starts = flat.space.unconstrain(chains_last(ours(posterior, num_chains=walkers).last_position)).T
-    a = rate(posterior, lambda: ours(posterior, jaxmc.ensemble(), num_chains=walkers, num_draws=draws).draws)[0]
+    starts = jax.vmap(flat.unconstrain)(ours(posterior, num_chains=walkers).last_position)
+    a = rate("jaxmc", posterior, lambda: ours(posterior, jaxmc.ensemble(), num_chains=walkers, num_draws=draws).draws)[
+        0
+    ]
     if installed("emcee"):
         import emcee
 
@@ -53,8 +51,8 @@ def ensembles(name, posterior, walkers=256, warmup=500, draws=2000):
         kernel = AIES(potential_fn=lambda x: -flat.logdensity(x))
         setups["NumPyro AIES"] = peers.numpyro_run(kernel, walkers, warmup, draws, starts, "vectorized")
     for label, run in setups.items():
-        b = rate(posterior, run, flat.positions)[0]
-        row(f"ensemble, {name}", label, a, b or "wrong", a / b if b else "-")
+        b = rate(label, posterior, run, flat.positions)[0]
+        row(f"ensemble, {name}", label, a, b, a / b)
 
 
 def evidence(size=10, particles=4096, keys=16):

@@ -2,30 +2,51 @@
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from benchmarks.measure import key
-from jaxmc.core.positions import as_position, make_space
-from jaxmc.core.tree import chains_first, repeat_chains, take_chains
+from benchmarks.posteriors import FRACTION
+from jaxmc import constraints
+
+MAPS = [  # a constraint; from unconstrained values to the value and the terms of its log-Jacobian; and back
+    (constraints.positive, lambda u: (jnp.exp(u), u), jnp.log),
+    (FRACTION, lambda u: (jax.nn.sigmoid(u), jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)), jax.scipy.special.logit),
+    (
+        constraints.ordered,
+        lambda u: (jnp.cumsum(jnp.append(u[0], jnp.exp(u[1:]))), u[1:]),
+        lambda x: jnp.append(x[0], jnp.log(jnp.diff(x))),
+    ),
+]
 
 
 class Flat:
-    """A posterior over one unconstrained vector, with the starts that jaxmc would use."""
+    """A posterior over one unconstrained vector, as a peer's user would write it, with the starts that jaxmc uses."""
 
     def __init__(self, posterior):
-        position = as_position(posterior.init, lambda numbered: set(jax.tree.leaves(numbered)))
-        self.posterior, self.space = posterior, make_space(position, posterior.constraints)
-        self.centre = self.space.unconstrain(repeat_chains(position, 1))[:, 0]
+        self.posterior = posterior
+        self.maps = {name: pair for name, c in posterior.constraints.items() for known, *pair in MAPS if known is c}
+        self.unravel = ravel_pytree(posterior.init)[1]
+        self.centre = self.unconstrain(posterior.init)
+
+    def unconstrain(self, position):
+        return ravel_pytree(position | {name: back(position[name]) for name, (_, back) in self.maps.items()})[0]
+
+    def constrain(self, x):
+        position, log_jacobian = self.unravel(x), 0
+        for name, (forth, _) in self.maps.items():
+            position[name], terms = forth(position[name])
+            log_jacobian += terms.sum()
+        return position, log_jacobian
 
     def logdensity(self, x):
-        position, log_jacobian = take_chains(self.space.constrain(x[:, None]), 0)
+        position, log_jacobian = self.constrain(x)
         return self.posterior.logdensity(position) + log_jacobian
 
     def starts(self, chains):
         return self.centre + jax.random.uniform(key(1), (chains, len(self.centre)), minval=-2, maxval=2)
 
     def positions(self, draws):
-        flat = chains_first(self.space.constrain(jnp.asarray(draws).reshape(-1, draws.shape[-1]).T)[0])
-        return jax.tree.map(lambda x: x.reshape(*draws.shape[:2], *x.shape[1:]), flat)
+        return jax.vmap(jax.vmap(self.constrain))(jnp.asarray(draws))[0]
 
 
 def blackjax_nuts(flat, chains, draws, metric, warmup=500):
@@ -56,24 +77,31 @@ def blackjax_nuts(flat, chains, draws, metric, warmup=500):
     return lambda: jax.device_get(run(*inputs)).reshape(chains, draws, -1)
 
 
-def blackjax_chees(flat, chains, draws, warmup=500):
+def blackjax_chees(flat, chains, draws, warmup, metric):
+    """A population that adapts on its own on each device. Trajectories are capped, or a lost run would take minutes."""
     import blackjax
     import optax
 
-    @jax.jit
+    devices = jax.local_device_count()
+    count, estimation = chains // devices, None if metric == "identity" else metric
+
+    @jax.pmap
     def run(key, x):
         first, rest = jax.random.split(key)
-        adaptation = blackjax.chees_adaptation(flat.logdensity, chains)
+        adaptation = blackjax.chees_adaptation(
+            flat.logdensity, count, mass_matrix_estimation=estimation, max_leapfrog_steps=64
+        )
         (states, parameters), _ = adaptation.run(first, x, 0.1, optax.adam(0.025, b1=0, b2=0.95), warmup)
         kernel = blackjax.dynamic_hmc(flat.logdensity, **parameters)
 
         def step(states, key):
-            states = jax.vmap(kernel.step)(jax.random.split(key, chains), states)[0]
+            states = jax.vmap(kernel.step)(jax.random.split(key, count), states)[0]
             return states, states.position
 
         return jax.lax.scan(step, states, jax.random.split(rest, draws))[1].swapaxes(0, 1)
 
-    return lambda: run(key(), flat.starts(chains))
+    inputs = jax.random.split(key(), devices), flat.starts(chains).reshape(devices, count, -1)
+    return lambda: jax.device_get(run(*inputs)).reshape(chains, draws, -1)
 
 
 def numpyro_run(kernel, chains, warmup, draws, starts=None, method="devices"):

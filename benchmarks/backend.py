@@ -1,0 +1,66 @@
+"""What each speed-up in `jaxmc._backend` buys: a job's time without it, over its time with it, in fresh processes."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+
+import jaxmc
+from benchmarks import posteriors, walk
+from benchmarks.default import ours
+from benchmarks.measure import header, key, row, timed
+from benchmarks.overheads import fresh
+from jaxmc._backend import batching, compiled, program
+from jaxmc.mcmc import execution
+
+
+def walking(target, size, scale, steps):
+    return lambda: walk.ours(key(), jnp.zeros((4096, size)), target, scale, steps, 10)
+
+
+JOBS = {
+    "walk, eight schools": walking(walk.schools, 10, 0.75, 1000),
+    "walk, logistic": walking(walk.logistic, 24, 0.03, 30),
+    "hmc, logistic": lambda: jaxmc.sample(key(), walk.logistic, jnp.zeros(24), num_chains=256, num_draws=50).draws,
+    "first call, eight schools": lambda: ours(posteriors.eight_schools()).draws,
+}
+
+
+def everywhere(name, value):
+    for module in [m for label, m in sys.modules.items() if label.startswith("jaxmc") and hasattr(m, name)]:
+        setattr(module, name, value)
+
+
+def no_quick_compilation():
+    compiled.QUICK_COMPILATION = compiled._UNOPTIMISED = {}
+
+
+WITHOUT = {  # how to turn it off, and the job on which it matters most
+    "threads": (lambda: setattr(execution, "may_use_threads", lambda _: False), "walk, eight schools"),
+    "chains last": (lambda: setattr(program, "INTERPRETABLE", frozenset()), "walk, logistic"),
+    "short loops": (lambda: everywhere("unfused", lambda fn, sizes, *args: fn(*sizes, *args)), "walk, eight schools"),
+    "our logaddexp": (lambda: setattr(batching, "is_logaddexp", lambda _: False), "hmc, logistic"),
+    "avoiding stalls": (lambda: everywhere("without_stall", lambda x: x), "walk, logistic"),
+    "options for fast code": (lambda: setattr(compiled, "FAST_CODE", {}), "walk, eight schools"),
+    "unoptimised tiny stages": (lambda: setattr(compiled, "_UNOPTIMISED", {}), "first call, eight schools"),
+    "all quick compilation": (no_quick_compilation, "first call, eight schools"),
+    "everything": (lambda: everywhere("is_plain", lambda: True), "walk, eight schools"),
+}
+
+
+def measure(job, without):
+    jax.block_until_ready(jnp.zeros(1))
+    if without:
+        WITHOUT[without][0]()
+    seconds, first, _ = timed(JOBS[job], 5)
+    print(seconds + first if job.startswith("first") else seconds)
+
+
+def main(options):
+    def seconds(job, without):
+        return fresh(f"from benchmarks.backend import measure; measure({job!r}, {without!r})")[0]
+
+    header("Without", "Job", "Seconds with it", "Seconds without", "Ratio")
+    usual = {job: seconds(job, None) for job in dict.fromkeys(job for _, job in WITHOUT.values())}
+    for name, (_, job) in WITHOUT.items():
+        row(name, job, usual[job], slower := seconds(job, name), slower / usual[job])
