@@ -12,12 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxmc._backend.fusion import without_stall
 from jaxmc._backend.softplus import is_logaddexp, logaddexp
 
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
-_BARE = {"integer_pow", "square", "abs", "mul"}  # which often have a loop to themselves, before a sum
 
 Value = tuple[Any, bool]  # an array, and whether it has a chain axis
 
@@ -32,10 +30,7 @@ def evaluate_for_chains(closed: core.ClosedJaxpr, inputs: Sequence[Value], num_c
         return (var.val, False) if isinstance(var, core.Literal) else known[var]
 
     for eqn in jaxpr.eqns:
-        operands = list(map(read, eqn.invars))
-        results = _apply(jaxpr, eqn, operands, num_chains)
-        if eqn.primitive.name in _BARE and all(batched for _, batched in operands):
-            results = [(without_stall(results[0][0]), True)]
+        results = _apply(jaxpr, eqn, list(map(read, eqn.invars)), num_chains)
         known.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 

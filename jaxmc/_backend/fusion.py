@@ -5,8 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxmc._backend.switch import is_plain
@@ -28,19 +26,3 @@ def unfused(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) ->
     return jax.lax.platform_dependent(
         *args, cpu=lambda *args: set_xla_metadata(call(*args), inlineable="false"), default=call
     )
-
-
-def without_stall(x: jax.Array) -> jax.Array:
-    """`x`, the result of an elementwise operation, made by a loop that does not stall.
-
-    Under JAX 0.10, a CPU loop with no broadcast in it writes half vectors to the stack and reads whole ones back, and
-    so takes several times as long. A factor of one that the compiler cannot drop in time is such a broadcast.
-    """
-    affected = jax.__version_info__ < (0, 11) and x.size >= WORTH_A_LOOP and jnp.issubdtype(x.dtype, jnp.floating)
-    return _times_one(x) if affected and not is_plain() else x
-
-
-@jax.jit
-def _times_one(x: jax.Array) -> jax.Array:
-    one = np.ones((), x.dtype)
-    return x * jax.lax.platform_dependent(cpu=lambda: jax.lax.optimization_barrier(one), default=lambda: one)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxmc._backend.fingerprint import rule_is_jaxs
-from jaxmc._backend.fusion import WORTH_A_LOOP, unfused, without_stall
+from jaxmc._backend.fusion import WORTH_A_LOOP, unfused
 from jaxmc._backend.settings import standard_numerics
 
 
@@ -41,7 +41,7 @@ def _derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     """The smaller term over the larger."""
-    return without_stall(jnp.exp(jnp.where(a >= b, b - a, a - b)))
+    return jnp.exp(jnp.where(a >= b, b - a, a - b))
 
 
 def _from_ratio(a: jax.Array, b: jax.Array, ratio: jax.Array) -> jax.Array:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxmc._backend.fusion import without_stall
 from jaxmc.core.errors import check_positive, happened
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree
@@ -26,7 +25,7 @@ class PhasePoint:
 
     @property
     def kinetic(self) -> jax.Array:
-        return 0.5 * jnp.sum(without_stall(self.momentum**2), 0)
+        return 0.5 * jnp.sum(self.momentum**2, 0)
 
     def energy_above(self, start: "PhasePoint") -> jax.Array:
         return (start.point.logdensity - self.point.logdensity) + (self.kinetic - start.kinetic)

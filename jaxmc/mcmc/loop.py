@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -112,29 +112,29 @@ def advance(
         monitor = Monitor.empty(count, chains.monitor.centre, chains.monitor.scale)
         return dataclasses.replace(chains, counts=jax.tree.map(jnp.zeros_like, chains.counts), monitor=monitor)
 
-    def to_draw(start: Any, length: Any, whole: Any, carry: Any) -> Any:
-        def step(i: jax.Array, carry: tuple[Any, Info]) -> tuple[Any, Info]:
-            state, counts = carry
-            state, new = _transition(job.model, kernel, noise.at(segment.origin + start + i), state)
-            return state, jax.tree.map(jnp.add, counts, new)
+    def step(number: jax.Array, carry: tuple[Any, Info]) -> tuple[Any, Info]:
+        state, counts = carry
+        state, new = _transition(job.model, kernel, noise.at(segment.origin + number), state)
+        return state, jax.tree.map(jnp.add, counts, new)
 
+    def to_draw(index: Any, span: _Span, whole: Any, carry: Any) -> Any:
         state, counts, store = carry
-        state, counts = jax.lax.fori_loop(0, length, step, (state, counts))
+        state, counts = span.each_step(step, (state, counts))
         if store is not None:
-            output, index = job.output(kernel.read(target, state)), _quotient(start, segment.thin)
-            store = store.add(job, output, index, segment.draws, whole)
+            store = store.add(job, job.output(kernel.read(target, state)), index, segment.draws, whole)
         return shard_chains((state, counts, store), mesh)
 
-    def to_observation(start: Any, length: Any, whole: Any, carry: Any) -> Any:
+    def to_observation(index: Any, span: _Span, whole: Any, carry: Any) -> Any:
         state, counts, monitor, store = carry
-        state, counts, store = _in_pieces(start, length, segment.thin, to_draw, (state, counts, store))
-        late = _quotient(start, period) >= _quotient(_quotient(segment.draws, segment.stride) + 1, 2)
+        state, counts, store = span.each_piece(segment.thin, to_draw, (state, counts, store))
+        late = index >= _quotient(_quotient(segment.draws, segment.stride) + 1, 2)
         monitor = _when(whole, lambda monitor: monitor.observe(job.rows(kernel, state), late), monitor)
         return shard_chains((state, counts, monitor, store), mesh)
 
     chains = shard_chains(_when(segment.step == 0, reset, chains), mesh)
     carry: Any = chains.state, chains.counts, chains.monitor, chains.moments if job.streaming else buffer
-    state, counts, monitor, store = _in_pieces(segment.step, until - segment.step, period, to_observation, carry)
+    span = _Span(segment.step, until, until - segment.step if isinstance(until, int) else None)
+    state, counts, monitor, store = span.each_piece(period, to_observation, carry)
     moments, buffer = (store, None) if job.streaming else (None, store)
     return shard_chains((Chains(state, counts, monitor, moments), buffer), mesh)
 
@@ -150,25 +150,40 @@ def advance_whole(
     return advance.fn(job, kernel, chains, buffer, key_bits, Segment(DRAWS, origin, 0, *shape), shape[0] * shape[1])
 
 
-def _in_pieces(start: Any, length: Any, unit: Any, body: Callable[[Any, Any, Any, T], T], carry: T) -> T:
-    """Cut `length` steps from `start` at the multiples of `unit`, and call `body(start, length, whole, carry)` on each.
+class _Span(NamedTuple):
+    """The steps from `start` to `stop`. If their number is `known` while compiling, so is every loop's length."""
 
-    A piece is `whole` if it ends at such a multiple. If `length` is a Python int, `start` must be one of them.
-    """
-    if isinstance(length, int):
-        count, rest = divmod(length, unit)
-        if count:
-            carry = jax.lax.fori_loop(0, count, lambda i, carry: body(start + i * unit, unit, True, carry), carry)
-        return body(start + count * unit, rest, False, carry) if rest else carry
-    stop = start + length
+    start: Any
+    stop: Any
+    known: int | None
 
-    def piece(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
-        first, carry = loop
-        due = (_quotient(first, unit) + 1) * unit
-        end = jnp.minimum(due, stop)
-        return end, body(first, end - first, end == due, carry)
+    def each_step(self, body: Callable[[Any, T], T], carry: T) -> T:
+        if self.known is None:
+            return jax.lax.fori_loop(self.start, self.stop, body, carry)
+        return jax.lax.fori_loop(0, self.known, lambda i, carry: body(self.start + i, carry), carry)
 
-    return jax.lax.while_loop(lambda loop: loop[0] < stop, piece, (start, carry))[1]
+    def each_piece(self, unit: Any, body: Callable[[Any, "_Span", Any, T], T], carry: T) -> T:
+        """Cut the span at the multiples of `unit`, and call `body(index, piece, whole, carry)` on each piece.
+
+        A piece is `whole` if it ends at such a multiple. A span of known length must begin at one.
+        """
+        if self.known is not None:
+
+            def fixed(i: Any, carry: T, length: int = unit) -> T:
+                start = self.start + i * unit
+                return body(_quotient(start, unit), _Span(start, start + length, length), length == unit, carry)
+
+            count, rest = divmod(self.known, unit)
+            carry = jax.lax.fori_loop(0, count, fixed, carry) if count else carry
+            return fixed(count, carry, rest) if rest else carry
+
+        def piece(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+            start, carry = loop
+            index = _quotient(start, unit)
+            stop = jnp.minimum((index + 1) * unit, self.stop)
+            return stop, body(index, _Span(start, stop, None), stop == (index + 1) * unit, carry)
+
+        return jax.lax.while_loop(lambda loop: loop[0] < self.stop, piece, (self.start, carry))[1]
 
 
 def _when(condition: Any, fn: Callable[[T], T], value: T) -> T:

@@ -8,7 +8,7 @@ import jax
 
 from jaxmc.core.devices import agreed
 
-_CHUNK = 0.5  # seconds: short enough for Ctrl-C, and long enough to hide the work between chunks
+_CHUNK = 1.0  # seconds: short enough for Ctrl-C, and long enough to hide the work between chunks
 _BAR_AFTER, _SAVE_EVERY = 2.0, 2.0  # seconds
 _SAVE_SHARE = 0.04  # the most of a run's time that saving may take
 

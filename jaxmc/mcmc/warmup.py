@@ -14,7 +14,8 @@ from jaxmc.convergence.findings import Findings
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.tree import PyTree, pytree, take_chains
 from jaxmc.kernels.base import Kernel, Traits
-from jaxmc.kernels.combinator import Combinator, log_volume
+from jaxmc.kernels.combinator import log_volume
+from jaxmc.kernels.hmc_warmup import HMCWarmup
 from jaxmc.mcmc.init import Starts, complaint
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
@@ -84,7 +85,7 @@ def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times:
 
 def _tuning_is_tiny(job: Job, pilots: Pilots, *_: Any) -> bool:
     """Then compiling it unoptimised saves about twenty times what running it so loses."""
-    small = job.model.width <= 16 and not isinstance(pilots.kernel, Combinator)
+    small = job.model.width <= 16 and isinstance(pilots.kernel, HMCWarmup)  # which takes the fewest steps
     return small and job.is_tiny(32 * job.plan.num_pilots)
 
 

@@ -5,7 +5,6 @@ import pytest
 from scipy import special
 
 from jaxmc._backend.fingerprint import has_own_rules
-from jaxmc._backend.fusion import WORTH_A_LOOP
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import trace
 
@@ -29,23 +28,6 @@ def test_keeping_chains_last_equals_vmap_in_values_and_gradients():
     ours, theirs = trace(awkward, x[:, 0]).over_chains, jax.vmap(awkward, -1, -1)
     a, b = (jax.jit(lambda x, f=f: (f(x), jax.grad(lambda x: f(x)[0].sum())(x)))(x) for f in (ours, theirs))
     jax.tree.map(lambda p, q: np.testing.assert_allclose(p, q, rtol=1e-4, atol=1e-5), a, b)
-
-
-def test_what_speeds_up_a_cpus_large_loops_changes_no_value_and_reaches_no_gpu():
-    edges = np.array([-np.inf, -3, -0.0, 0, 1e-3, 1e30, np.inf, np.nan], np.float32)
-    x = np.tile(edges, (2, WORTH_A_LOOP))
-
-    def f(x):
-        return x**2, jnp.square(x), jnp.abs(x), x * x[::-1]
-
-    def with_slopes(f):
-        return jax.jit(lambda x: jax.jvp(f, (x,), (jnp.ones_like(x),)))
-
-    ours = with_slopes(trace(f, x[:, 0]).over_chains)
-    jax.tree.map(np.testing.assert_array_equal, ours(x), with_slopes(f)(x))
-    for platform in ("cpu", "cuda"):
-        present = "optimization_barrier" in jax.export.export(ours, platforms=[platform])(x).mlir_module()
-        assert present == (platform == "cpu" and jax.__version_info__ < (0, 11))
 
 
 @pytest.mark.parametrize(("chains", "size", "shards"), [(10, 4, 1), (16, 4, 1), (22, 4, 2)])

@@ -141,7 +141,7 @@ def test_color_graph_parts_every_pair_of_neighbours(edges):
     assert jaxmc.color_graph([(a, b) for a, b in edges if (a + b) % 2], 12).max() <= 1
 
 
-def test_the_trace_of_a_sweep_does_not_grow_with_its_length(monkeypatch):
+def test_the_trace_of_a_sweep_does_not_grow_with_its_length():
     def size(n):
         kernel = jaxmc.coordinatewise(jaxmc.random_walk())
         return str(
@@ -149,9 +149,6 @@ def test_the_trace_of_a_sweep_does_not_grow_with_its_length(monkeypatch):
         ).count(" = ")
 
     assert size(50_000) <= size(5000) + 5
-    monkeypatch.setattr(
-        "jaxmc._backend.fusion.WORTH_A_LOOP", 0
-    )  # or only the larger gets the fixed cost of `without_stall`
     assert size(5000) <= size(500) + 5
 
 
