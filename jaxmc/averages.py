@@ -187,7 +187,7 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
     # Of one block of equal weights, XLA would work out the sums while compiling, at 10 s for a million.
     indices = jax.lax.optimization_barrier(jnp.arange(blocks, dtype=jnp.int32))
     (totals, extremes), _ = jax.lax.scan(add, (totals, extremes), indices)
-    totals = jax.tree.map(lambda t: draws.groups.sum(t).reshape(*t.shape[:-2], -1), totals)
+    totals = jax.tree.map(lambda t: jax.lax.collapse(draws.groups.sum(t), -2), totals)
     heavy: Any = None if extremes is None else any_heavy(extremes[0], extremes[1], 0.5, 2)
     if weighted and not centred and jax.tree.leaves(values):  # no draw hit the event
         heavy |= ~jnp.array([x.any() for x in jax.tree.leaves(extremes)]).any()

@@ -59,12 +59,13 @@ class Compiled(Generic[P, R]):
         leaves, structure = jax.tree.flatten(args)
         key = structure, *(args[i] for i in self.static)
         # Only an outermost jit may have compiler options.
-        if is_plain() or is_traced(leaves) or staging() or platform(leaves) != "cpu":
-            return _jitted(self.fn, key, (), self.static, ())
+        inner = is_traced(leaves) or staging()
+        if inner or is_plain() or platform(leaves) != "cpu":
+            return _jitted(self.fn, key, (), self.static, (), inner)
         quick = self.quick(*args) if callable(self.quick) else self.quick
         options = FAST_CODE | (QUICK_COMPILATION if quick else {}) | (_ONE_CORE if self.one_core else {})
         options |= _UNOPTIMISED if self.tiny(*args) else {}
-        return _jitted(self.fn, key, tuple(filter(_is_accepted, options.items())), self.static, self.donate)
+        return _jitted(self.fn, key, tuple(filter(_is_accepted, options.items())), self.static, self.donate, False)
 
 
 @functools.cache
@@ -78,7 +79,7 @@ def _is_accepted(option: tuple[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=128)
-def _jitted(fn: Any, key: Any, options: Options, static: tuple[int, ...], donate: tuple[int, ...]) -> Any:
+def _jitted(fn: Any, key: Any, options: Options, static: tuple[int, ...], donate: tuple[int, ...], inner: bool) -> Any:
     """One `jit` for each `key`, of a fresh function, so that evicting it frees its executables.
 
     A loop over targets that differ in a Python number would otherwise exhaust the process's memory maps.
@@ -89,6 +90,6 @@ def _jitted(fn: Any, key: Any, options: Options, static: tuple[int, ...], donate
         def with_static(*traced: Any) -> Any:
             return fn(*(args[i] if i in static else x for i, x in enumerate(traced)))
 
-        return without_blocking(with_static, *(None if i in static else x for i, x in enumerate(args)))
+        return without_blocking(with_static, tuple(None if i in static else x for i, x in enumerate(args)), inner)
 
     return jax.jit(fresh, static_argnums=static, donate_argnums=donate, compiler_options=dict(options) or None)

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -56,10 +56,12 @@ def rewritten(
     value: Any,
     equation: Callable[[core.JaxprEqn], core.JaxprEqn] = lambda eqn: eqn,
     constant: Callable[[Any], Any] = lambda x: x,
+    skip: Collection[str] = (),
 ) -> Any:
     """A jaxpr, or a parameter of an operation, with every equation and constant in it mapped, at any depth.
 
-    What does not change is returned itself, so that JAX's caches still know it.
+    The operations named in `skip` are not entered. What does not change is returned itself, so that JAX's caches
+    still know it.
     """
 
     def mapped(value: Any) -> Any:
@@ -75,6 +77,8 @@ def rewritten(
         return value
 
     def with_params(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        if not eqn.params or eqn.primitive.name in skip:
+            return eqn
         params = {name: mapped(param) for name, param in eqn.params.items()}
         return eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
 

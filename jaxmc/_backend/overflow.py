@@ -42,6 +42,8 @@ def _propagate(jaxpr: core.Jaxpr, bounds: Sequence[Bound]) -> list[Bound]:
 
 def _results(eqn: core.JaxprEqn, operands: list[Bound]) -> list[Bound]:
     name, sizes = eqn.primitive.name, [bound for bound in operands if bound is not None]
+    if eqn.params.get("name") == "_randint":  # it clips to the limits of the dtype, and stays within them
+        return [None]
     for inner in inner_jaxprs(eqn):
         if name == "jit":
             return _propagate(inner, operands)
@@ -56,4 +58,5 @@ def _results(eqn: core.JaxprEqn, operands: list[Bound]) -> list[Bound]:
 
 
 def _is_scalar_integer(var: core.Var | core.Literal) -> bool:
-    return getattr(var.aval, "shape", None) == () and getattr(var.aval.dtype, "kind", "") in ("i", "u", "b")
+    """Not an unsigned one, which was cast on purpose, and may be meant to wrap."""
+    return getattr(var.aval, "shape", None) == () and getattr(var.aval.dtype, "kind", "") in ("i", "b")

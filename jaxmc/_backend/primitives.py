@@ -31,9 +31,10 @@ _CONTROL = """
 
 # Several threads may run these at once. LAPACK's are safe only because `without_blocking` cuts them up.
 THREAD_SAFE = LAPACK | {
+    "custom_vmap_call",
     "lu_pivots_to_permutation",
     *f"{_ARITHMETIC} {_ARRAYS} {_REDUCTIONS} {_RANDOM} {_CONTROL}".split(),
 }
 
 # These are pure, and give the same values whichever of their operands have a chain axis.
-INTERPRETABLE = THREAD_SAFE | {"fft", "tridiagonal_solve"}
+INTERPRETABLE = THREAD_SAFE - {"custom_vmap_call"} | {"fft"}

@@ -38,6 +38,7 @@ class Program:
         chosen = jax.config.jax_default_matmul_precision
         with contextlib.nullcontext() if chosen else jax.default_matmul_precision("highest"):
             closed, output = jax.make_jaxpr(fn, return_shape=True)(data, inputs)
+            closed = _with_values_for_refs(closed)
             constants = tuple(map(own, closed.consts))
             # No NumPy array may stay in the jaxpr, or in a `jit` inside it. JAX reuses its conversion of one for as
             # long as any jaxpr holds that, which would hide a later change in place.
@@ -61,10 +62,42 @@ class Program:
         results = evaluate_for_chains(self.jaxpr, [(x, False) for x in data] + [(x, True) for x in inputs], chains)
         return structure.unflatten(with_chains(x, like.shape, chains) for x, like in zip(results, outputs, strict=True))
 
+    @property
+    def has_loop(self) -> bool:
+        return self.has_open_loop or "scan" in self.primitives
+
+    @property
+    def has_open_loop(self) -> bool:
+        """Whether the length of some loop is not known until it runs."""
+        return "while" in self.primitives
+
+    @property
+    def may_raise(self) -> bool:
+        """Whether it loops and calls back to Python, as a solver does that reports its failures."""
+        return self.has_open_loop and "pure_callback" in self.primitives
+
     def may_overflow(self, bounds: list[Bound]) -> bool:
         """Given the size of each item of data that stands for a Python int, and None for the others."""
         jaxpr = self.jaxpr.jaxpr
         return any(bounds) and may_overflow(jaxpr, bounds + [None] * (len(jaxpr.invars) - len(bounds)))
+
+
+def _with_values_for_refs(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """A jaxpr that closes over the present contents of any mutable arrays, in place of those arrays."""
+    if not any(isinstance(x, jax.Ref) for x in closed.consts):
+        return closed
+    if jaxprs.primitives(closed.jaxpr) & {"swap", "addupdate"}:
+        raise ValueError(
+            "A function that closes over a jax.Ref must not write to any, since it is evaluated for many chains in no "
+            "set order. Pass it the contents, ref[...], instead."
+        )
+    values = [x[...] if isinstance(x, jax.Ref) else x for x in closed.consts]
+
+    def evaluate(*inputs: jax.Array) -> Any:
+        constants = [jax.new_ref(y) if y is not x else x for x, y in zip(closed.consts, values, strict=True)]
+        return jax.core.eval_jaxpr(closed.jaxpr, constants, *inputs)
+
+    return jax.make_jaxpr(evaluate)(*closed.in_avals)
 
 
 def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, frozenset[str]]:
@@ -79,6 +112,6 @@ def _derivative(jaxpr: core.ClosedJaxpr) -> tuple[Hashable, frozenset[str]]:
 
     try:
         derivative = jax.make_jaxpr(pulled_back)(*jaxpr.in_avals)
-    except (ValueError, TypeError, NotImplementedError):
+    except Exception:  # a rule may refuse in any way, and the function may never need it
         return object(), frozenset({"unknown"})  # equal to nothing, which costs a compilation and is never wrong
     return describe(derivative), jaxprs.primitives(derivative.jaxpr)

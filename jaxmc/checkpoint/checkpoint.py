@@ -24,9 +24,7 @@ class Checkpoint:
         identity = identify(call)
         saved = archive.read("identity") if self._names else identity
         self._new_copies = has_new_copies(saved, call.kernel)
-        if self._new_copies:  # which changes the kernel's digest
-            del saved["exact/kernel"]
-        if other := difference(saved, identity):
+        if other := difference(saved, identity, self._new_copies):
             raise CheckpointError(
                 f"The checkpoint {archive.path} belongs to another run, which differs in its {other}. Repeat the call "
                 "that wrote it, or choose another path."

@@ -6,8 +6,10 @@ jaxmc, so the model is compared by what it gives at the starts. Otherwise the tr
 
 import dataclasses
 import hashlib
+import inspect
 import pathlib
 import re
+import sys
 from typing import Any
 
 import jax
@@ -18,7 +20,7 @@ from jaxmc.checkpoint.names import class_name, is_ours, named_leaves
 from jaxmc.core.devices import to_host
 from jaxmc.core.layout import Layout
 from jaxmc.core.target import Model
-from jaxmc.core.traced import Traced, is_function
+from jaxmc.core.traced import Traced, is_function, is_plain_int
 from jaxmc.kernels.adaptive import Adaptive
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.combinator import Combinator, innermost
@@ -58,9 +60,11 @@ def identify(call: Call) -> Arrays:
         "devices": repr(call.padded_chains),
         "kernel": _outline(call.kernel) + _digest(_arrays(named_leaves(call.kernel).values())),
         _SETTINGS: _digest([repr(_settings(call.kernel))]),
+        "complex args": repr([x for x in jax.tree.leaves(call.args) if type(x) is complex]),
     }
     nodes = jax.tree.leaves((call.model, call.record, call.kernel, call.init), is_leaf=is_function)
-    code = _digest([x for f in filter(is_function, nodes) for x in (*f.constants, repr(_plain(f.program.code)))])
+    traces = [x for f in filter(is_function, nodes) for x in (*f.constants, repr(_plain(f.program.code)))]
+    code = _digest(traces + [_bytecode(f.__code__) for f in _static_fields(call.kernel) if inspect.isfunction(f)])
     texts = {f"exact/{name}": text for name, text in exact.items()} | {"software": _software(), "trace": code}
     return {name: np.array(text) for name, text in texts.items()} | {"probe": to_host(call.probe)}
 
@@ -71,14 +75,18 @@ def _arrays(leaves: Any) -> list[Any]:
 
 def _as_stored(leaf: Any) -> Any:
     """A Python int as JAX would hold it, or as text if it does not fit."""
-    if type(leaf) is not int:
+    if not is_plain_int(leaf):
         return leaf
     dtype = jax.dtypes.canonicalize_dtype(int)
     return np.array(leaf, dtype) if abs(leaf) <= np.iinfo(dtype).max else str(leaf)
 
 
-def difference(saved: Arrays, now: Arrays) -> str | None:
-    """What differs, if anything."""
+def difference(saved: Arrays, now: Arrays, new_copies: bool) -> str | None:
+    """What differs, if anything. Copies change a kernel's digests, so with `new_copies` only its classes count."""
+    if new_copies:
+        saved, now = (
+            x | {"exact/kernel": np.array(re.sub("[0-9a-f]{16}", "", str(x["exact/kernel"])))} for x in (saved, now)
+        )
     for name in saved:
         if name.startswith("exact/") and saved[name] != now.get(name):
             return name.removeprefix("exact/")
@@ -99,7 +107,8 @@ def _digest(items: list[Any]) -> str:
 def _software() -> str:
     """A digest of everything that shapes a trace, besides the user's code."""
     sources = sorted(pathlib.Path(__file__).parent.parent.rglob("*.py"))
-    return hashlib.sha256(b"".join([jax.__version__.encode(), *map(pathlib.Path.read_bytes, sources)])).hexdigest()
+    versions = f"{jax.__version__} {sys.version_info[:2]}".encode()
+    return hashlib.sha256(b"".join([versions, *map(pathlib.Path.read_bytes, sources)])).hexdigest()
 
 
 def _outline(kernel: Any) -> str:
@@ -114,15 +123,34 @@ def _outline(kernel: Any) -> str:
 def _settings(kernel: Any) -> list[Any]:
     """What the outline and the arrays leave out: Python ints as leaves, and the static fields of users' kernels."""
     numbers = [x for x in named_leaves(kernel).values() if isinstance(x, int | float | np.number)]
+    return [float(x) for x in numbers] + list(map(_stable, _static_fields(kernel)))
+
+
+def _static_fields(kernel: Any) -> list[Any]:
     users: list[Any] = [part for part in innermost(kernel) if not is_ours(type(part))]
-    fixed = [getattr(part, f.name) for part in users for f in dataclasses.fields(part) if f.metadata.get("static")]
-    return [float(x) for x in numbers] + list(map(_stable, fixed))
+    return [getattr(part, f.name) for part in users for f in dataclasses.fields(part) if f.metadata.get("static")]
 
 
-def _stable(value: Any) -> str:
-    """A text that is the same in every process: with sets in order, and no addresses."""
-    text = repr(sorted(map(_stable, value))) if isinstance(value, frozenset) else repr(value)
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+def _bytecode(code: Any) -> str:
+    return repr(
+        [code.co_code, code.co_names, [(_bytecode if inspect.iscode(x) else _stable)(x) for x in code.co_consts]]
+    )
+
+
+def _stable(value: Any, depth: int = 3) -> str:
+    """A text that is the same in every process. It shows what a function closes over, and what an object holds."""
+    if isinstance(value, jax.Array | np.ndarray):
+        return _digest([value])
+    text, parts = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)), []
+    if isinstance(value, frozenset):
+        return repr(sorted(map(_stable, value)))
+    if inspect.isfunction(value):
+        parts = [*(value.__defaults__ or ()), *(cell.cell_contents for cell in value.__closure__ or ())]
+    elif isinstance(value, tuple):
+        text, parts = "", list(value)
+    elif type(value).__repr__ is object.__repr__:
+        parts = list(getattr(value, "__dict__", {}).values())
+    return text + repr([_stable(part, depth - 1) for part in parts if depth])
 
 
 def has_new_copies(saved: Arrays, kernel: Kernel) -> bool:

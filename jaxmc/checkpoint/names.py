@@ -1,7 +1,7 @@
 """The names under which format version 1 stores each array. They are fixed, whatever the fields are called.
 
 An array's name is its path, such as `.kernel.kernels[0].kernel.step_size`. Keys, indices and the fields of users'
-classes stand as they are. The fields of jaxmc's classes stand as they are listed here, and in this order. So if you
+classes and of distributions stand as they are. Other fields stand as they are listed here, and in this order. So if you
 rename a class or a field, change its key here and never its value.
 """
 
@@ -12,6 +12,7 @@ import jax
 
 from jaxmc.core.traced import is_function
 from jaxmc.core.tree import T
+from jaxmc.kernels.base import Kernel
 
 
 def _same(*fields: str) -> dict[str, str]:
@@ -111,13 +112,14 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 def _suffixes(node: Any, keys: list[Any], name: str) -> list[tuple[int, str]]:
     """Each child's place, and what it adds to the name."""
     if isinstance(node, dict) and name.endswith(".events"):
-        # Ours come first. A user's event of the same name is counted by no check, so it need not be stored.
+        # A user's "wall" gets the same stored name as our "_wall". Ours sorts first, so it is the one that is kept,
+        # and nothing reads the count of the other.
         return [(i, f"[{_EVENTS.get(key.key, key.key)!r}]") for i, key in enumerate(keys)]
     listed: dict[str, str] = {}
     for kind in filter(is_ours, reversed(type(node).__mro__)):
         listed |= _FIELDS.get(kind.__name__, {})
     fields = [getattr(key, "name", None) for key in keys]
     others = [(i, str(key)) for i, key in enumerate(keys) if fields[i] not in listed]
-    if others and is_ours(type(node)):
+    if others and is_ours(type(node)) and isinstance(node, Kernel):
         raise NotImplementedError(f"The checkpoint format has no name for {type(node).__name__}{others[0][1]}.")
     return [(fields.index(field), suffix) for field, suffix in listed.items()] + others

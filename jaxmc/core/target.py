@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.settings import callers_promotion
 from jaxmc._backend.tracers import platform
 from jaxmc.core.space import Part, Space
 from jaxmc.core.tiles import Tiling
@@ -32,6 +33,8 @@ class Target:
     context: PyTree = None
     entry: tuple[PyTree, Any] | None = None  # in a sweep: the whole position, and the index being updated
     tempered: bool = False
+    may_raise: bool = False  # at extreme values, as a solver does that reports its failures
+    box: tuple[jax.Array, jax.Array] | None = None  # of coordinates, outside which it is zero and is never evaluated
 
     def logdensity(self, value: PyTree) -> jax.Array:
         """A number for each chain, from constrained values: -inf outside the constraints."""
@@ -86,7 +89,10 @@ class Target:
         return self.joint(self.embed(value, context))
 
     def _free(self, coordinates: jax.Array, context: PyTree) -> jax.Array:
-        value, log_jacobian = self.space.constrain(coordinates)
+        allowed = coordinates if self.box is None else jnp.clip(coordinates, *self.box)
+        value, log_jacobian = self.space.constrain(allowed)
+        if self.box is not None:
+            log_jacobian = jnp.where((allowed == coordinates).all(0), log_jacobian, -jnp.inf)
         return jnp.where(log_jacobian == -jnp.inf, -jnp.inf, self._joint(value, context) + log_jacobian)
 
 
@@ -111,7 +117,9 @@ class Model:
         return 1 if self.density is None else self.density.width
 
     def target(self) -> Target:
-        return Target(self.space, None if self.density is None else self.density.over_chains, self.tiling)
+        if self.density is None:
+            return Target(self.space, None, self.tiling)
+        return Target(self.space, self.density.over_chains, self.tiling, may_raise=self.density.program.may_raise)
 
 
 def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name: str = "logdensity") -> Traced:
@@ -120,7 +128,8 @@ def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name
 
     def scalar(position: PyTree, *args: Any) -> jax.Array:
         try:
-            value = logdensity(position, *args)
+            with callers_promotion():
+                value = logdensity(position, *args)
         except AssertionError as error:  # which is all that numpyro.sample says without a key
             error.add_note(f"If {name} is a NumPyro model, write jaxmc.sample(key, **jaxmc.from_numpyro(model, data)).")
             raise

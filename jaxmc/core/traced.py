@@ -53,7 +53,7 @@ class Traced:
         if not alike or self._may_overflow(args):
             raise ValueError(
                 "The new args differ from those of the earlier run in structure, shape or dtype, or in an int that "
-                "sets a shape or outgrows 32 bits. For other data, call sample with "
+                "sets a length or outgrows 32 bits. For other data, call sample with "
                 "jaxmc.per_chain(run.last_position) and a kernel made afresh."
             )
         cast = (
@@ -63,21 +63,29 @@ class Traced:
 
     def _may_overflow(self, args: tuple[Any, ...]) -> bool:
         given = [leaf for leaf in jax.tree.leaves(args) if _is_input(leaf, self.fixed_ints)]
-        sizes = [abs(leaf) if type(leaf) is int else None for leaf in given]
+        sizes = [abs(int(leaf)) if is_plain_int(leaf) else None for leaf in given]
         return self.program.may_overflow([*[None] * len(self.constants), *sizes])
 
 
 def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None = None) -> Traced:
     """Trace `fn(*inputs, *args)`, of whose inputs only the shapes and dtypes matter.
 
-    Python ints in `args` are traced too, so that new values compile nothing, unless that would fail or overflow.
+    Python ints in `args` are traced too, so that new values compile nothing, unless that would fail, could overflow, or
+    would leave a loop without the fixed length that reverse mode needs.
     """
-    if not any(type(leaf) is int for leaf in jax.tree.leaves(args)):
+    if not any(map(is_plain_int, jax.tree.leaves(args))):
         return _trace(fn, inputs, args, False)
-    with contextlib.suppress(Exception):  # a real mistake is raised again below
-        if not (traced := _trace(fn, inputs, args, False))._may_overflow(args or ()):
-            return traced
-    return _trace(fn, inputs, args, True)
+    try:
+        traced = _trace(fn, inputs, args, False)
+    except Exception:  # a real mistake is raised again
+        traced = None
+    if traced is None or traced._may_overflow(args or ()):
+        return _trace(fn, inputs, args, True)
+    if traced.program.has_open_loop:
+        with contextlib.suppress(Exception):  # the function may use them as arrays
+            if not (fixed := _trace(fn, inputs, args, True)).program.has_open_loop:
+                return fixed
+    return traced
 
 
 def _trace(fn: Callable[..., Any], inputs: PyTree, args: tuple[Any, ...] | None, fixed_ints: bool) -> Traced:
@@ -98,13 +106,12 @@ def with_args(tree: PyTree, args: tuple[Any, ...]) -> PyTree:
 
 
 def as_args(args: Any) -> tuple[Any, ...]:
-    """Check `args`, and copy its arrays to the device once."""
+    """Check `args`, and copy its arrays to the device once. A checkpoint tells Python ints and complexes from arrays."""
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(data,).")
     if type(args) is not tuple:
         raise TypeError(f"args is spread over the function's parameters: write args=({type(args).__name__}(...),).")
-    arrays, _, rebuild = _split(args, True)
-    return rebuild(arrays)
+    return jax.tree.map(lambda x: _own(x) if _is_input(x, True) and type(x) is not complex else x, args)
 
 
 def _split(args: tuple[Any, ...], fixed_ints: bool) -> tuple[tuple[jax.Array, ...], Hashable, Callable[[Any], Any]]:
@@ -118,14 +125,19 @@ def _split(args: tuple[Any, ...], fixed_ints: bool) -> tuple[tuple[jax.Array, ..
 
     arrays = tuple(_own(leaf) for leaf, used in zip(leaves, numeric, strict=True) if used)
     rest = tuple(
-        None if used else leaf if isinstance(leaf, int | str) else id(leaf)
+        None if used else leaf if isinstance(leaf, int | np.int64 | str) else id(leaf)
         for leaf, used in zip(leaves, numeric, strict=True)
     )
     return arrays, (structure, rest), rebuild
 
 
+def is_plain_int(leaf: Any) -> bool:
+    """Whether `leaf` is a single integer whose own arithmetic is wider than JAX's usual 32 bits."""
+    return type(leaf) in (int, np.int64)
+
+
 def _is_input(leaf: Any, fixed_ints: bool) -> bool:
-    if type(leaf) is int:
+    if is_plain_int(leaf):
         return not fixed_ints and abs(leaf) <= np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
     return not isinstance(leaf, bool) and isinstance(leaf, int | float | complex | np.ndarray | np.number | jax.Array)
 

@@ -13,7 +13,7 @@ from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.info import Info
 from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.schedule import Phase
-from jaxmc.tuning.tuner import Tuner, adapt_step_size
+from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size, whitened_differences
 
 # The most dimensions in which a full covariance is learnt. Gradients tell far more about it than positions do.
 _DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
@@ -105,9 +105,16 @@ class Adaptive(Kernel):
         return self._with(step_size=step_size, metric=metric, tuner=Tuner.start(step_size, metric, self.uses_gradient))
 
     def update(self, info: Info, phase: Phase) -> Self:
+        point = info.evidence
+        return self.update_from(
+            info, whitened_differences(self.metric, point.coordinates, point.gradient, phase), phase
+        )
+
+    def update_from(self, info: Info, differences: Differences, phase: Phase) -> Self:
+        """`update`, for a warm-up that has its own use for the `differences`, which are costly."""
         assert self.tuner is not None
-        step_size, metric, point = self.step_size, self.metric, info.evidence
-        tuner = self.tuner.observe(step_size, metric, point.coordinates, point.gradient, phase)
+        step_size, metric = self.step_size, self.metric
+        tuner = self.tuner.observe(step_size, metric, info.evidence.gradient, differences, phase)
         if "step_size" not in self.fixed:
             counted = ~info.events.get("_wall", jnp.zeros(len(step_size), bool))  # a wall says nothing of the step size
             step_size = adapt_step_size(step_size, info.acceptance_probability, counted, self.goal(), phase)

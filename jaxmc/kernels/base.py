@@ -172,7 +172,7 @@ class Kernel:
 
     def traits(self) -> Traits:
         """Of the bound kernel."""
-        return Traits(tunes=type(self).update is not Kernel.update)
+        return Traits(tunes=has_tuning(self))
 
     # Tuning
 
@@ -190,6 +190,10 @@ class Kernel:
 
     def _with(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def has_tuning(kernel: Kernel) -> bool:
+    return (type(kernel).begin_tuning, type(kernel).update) != (Kernel.begin_tuning, Kernel.update)
 
 
 def usable(kernel: Kernel, target: Target, state: Any) -> jax.Array:

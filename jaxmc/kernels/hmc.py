@@ -80,6 +80,18 @@ class HMC(Hamiltonian):
         point, info = self.trajectory(noise, target, state, step / substeps, count * substeps)
         return point, self.with_substep_events(info, substeps, truncated=wanted > 2 * count)
 
+    def _force(self, target: Target, point: Point) -> jax.Array:
+        """An unstable trajectory would run off to absurd values, where a solver gives up with an error.
+
+        A bounded force prevents that (Roberts and Tweedie 1996). In a tuned metric the force is about the root of the
+        dimension, so the bound is seldom met.
+        """
+        force = super()._force(target, point)
+        if not target.may_raise or "metric" in self.fixed:
+            return force
+        force = jnp.nan_to_num(force).clip(-1e15, 1e15)
+        return force * jnp.minimum(1, (self.dimension**0.5 + 3) / jnp.linalg.norm(force, axis=0))
+
     def with_substep_events(self, info: Info, substeps: jax.Array, truncated: jax.Array) -> Info:
         """Once tuned, only the large energy errors at quarter steps are worth counting."""
         events, quartered = dict(info.events), substeps == 4

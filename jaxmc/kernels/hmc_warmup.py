@@ -1,5 +1,6 @@
 """The warm-up of `hmc` and `nuts`, which learns a trajectory length besides the step size and the metric."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxmc.tuning.trajectory import TrajectoryTuner
 from jaxmc.tuning.tuner import whitened_differences
 
 _SEARCH_STEPS = 3  # to twice as many: short trajectories shed the energy of a far start quickly
+_TRUST = 0.1  # how far beyond all the pilots a step may go, as a share of their range or of their distance from zero
 
 
 @pytree
@@ -34,11 +36,16 @@ class HMCWarmup(Warmup):
         step, wanted = kernel.jittered_steps(jitter, rounding)
         step = jnp.where(searching, kernel.step_size, step)
         wanted = jnp.where(searching, _SEARCH_STEPS + _SEARCH_STEPS * jitter, wanted)
+        if target.may_raise:  # untuned steps are kept near where some pilot already is
+            low, high = state.coordinates.min(-1, keepdims=True), state.coordinates.max(-1, keepdims=True)
+            margin = jnp.where(searching, _TRUST * jnp.maximum(high - low, 1 + jnp.maximum(-low, high)), jnp.inf)
+            target = dataclasses.replace(target, box=(low - margin, high + margin))
         return kernel.integrate(noise, target, state, step, wanted, substeps)
 
     def update(self, info: Info, phase: Phase) -> Self:
-        kernel, point, events = self.kernel.update(info, phase), info.evidence, info.events
+        point, events = info.evidence, info.events
         differences, count = whitened_differences(self.kernel.metric, point.coordinates, point.gradient, phase)
+        kernel = self.kernel.update_from(info, (differences, count), phase)
         lengths = self.lengths.update(
             differences, count, events["_wall"], events["_rough"], phase.searching, kernel.nested
         )

@@ -49,25 +49,25 @@ class Hamiltonian(Adaptive):
     def goal(self) -> Any:
         return self.target_acceptance
 
-    def draw_momentum(self, noise: Noise, point: Point) -> PhasePoint:
+    def draw_momentum(self, noise: Noise, target: Target, point: Point) -> PhasePoint:
         return PhasePoint(
-            point, noise["momentum"].normal((self.dimension,), point.coordinates.dtype), self._force(point)
+            point, noise["momentum"].normal((self.dimension,), point.coordinates.dtype), self._force(target, point)
         )
 
     def leapfrog(self, target: Target, particle: PhasePoint, step: jax.Array) -> PhasePoint:
         momentum = particle.momentum + step / 2 * particle.force
         point = self.evaluate(target, particle.point.coordinates + step * self.metric.displace(momentum))
-        force = self._force(point)
+        force = self._force(target, point)
         return PhasePoint(point, momentum + step / 2 * force, force)
 
     def trajectory(self, noise: Noise, target: Target, state: Point, step: jax.Array, count: Any) -> tuple[Point, Info]:
         """Propose the end of `count` leapfrog steps, and accept it by its energy error."""
-        start = self.draw_momentum(noise, state)
+        start = self.draw_momentum(noise, target, state)
         end = jax.lax.fori_loop(0, count, lambda _, particle: self.leapfrog(target, particle, step), start)
         point, info = accept(noise, state, end.point, end.point.logdensity, -end.energy_above(start))
         return self.reporting(point, info.with_events(**end.failures(start)))
 
-    def _force(self, point: Point) -> jax.Array:
+    def _force(self, target: Target, point: Point) -> jax.Array:
         # Any force that depends only on the position keeps the dynamics reversible, so zero can stand in for NaN.
         return self.metric.force(jnp.where(jnp.isnan(point.gradient), 0, point.gradient))
 

@@ -51,7 +51,7 @@ class NUTS(HMC):
     max_depth: int = static(default=10)
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        start, substeps = self.draw_momentum(noise, state), self.shared_draws(noise)[2]
+        start, substeps = self.draw_momentum(noise, target, state), self.shared_draws(noise)[2]
         zero = jnp.zeros_like(state.logdensity)
         events = jax.tree.map(jnp.zeros_like, _events(start, start))
         root = Branch(start, state, zero, start.momentum, zero == 0, events, jnp.stack([zero, zero]))

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.kernels.base import Kernel, Setting
+from jaxmc.kernels.base import Kernel, Setting, has_tuning
 from jaxmc.kernels.combinator import Combinator, Wrapper
 
 
@@ -23,6 +23,8 @@ class Stacked(Wrapper):
         if not copies:
             return self
         new = jax.vmap(lambda one, *x: own_copies(fn(rebuild(one), *x))[0], axis_size=self.size)(copies, *stacked)
+        if len(new) != len(copies):
+            raise TypeError(f"Inside {type(self).__name__}, what freeze() returns must have a begin_tuning of its own.")
         return self._with(kernel=rebuild(new))
 
     def begin_tuning(self, num_chains: int) -> Self:
@@ -44,7 +46,7 @@ def own_copies(kernel: Kernel) -> tuple[list[Kernel], Callable[[list[Kernel]], A
 
 
 def is_tunable(node: Any) -> bool:
-    return isinstance(node, Kernel) and not isinstance(node, Combinator) and type(node).update is not Kernel.update
+    return isinstance(node, Kernel) and not isinstance(node, Combinator) and has_tuning(node)
 
 
 def bind_copies(kernel: Kernel, setting: Setting, count: int, stacked: bool) -> Kernel:

@@ -86,7 +86,7 @@ class Job:
 
     def is_tiny(self, chains: int) -> bool:
         """Whether even unoptimised code evaluates the model for that many chains in a few milliseconds."""
-        loops = self.model.density is not None and {"scan", "while"} & self.model.density.program.primitives
+        loops = self.model.density is not None and self.model.density.program.has_loop
         return not loops and chains * max(self.model.width, 16 * self.model.space.layout.size) <= 2**19
 
     def output(self, value: PyTree) -> PyTree:

@@ -74,7 +74,7 @@ class Run:
     job: Job
     causes: Any  # zero, but it responds to everything that the chains depend on
     state: Any
-    store: Any  # the packs, or `RunningMoments` moments
+    store: Any  # the packs of draws, or `RunningMoments`
     findings: Findings
     history: History
     num_draws: int = static()

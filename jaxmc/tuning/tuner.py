@@ -12,6 +12,8 @@ from jaxmc.tuning.schedule import Phase
 _OWN_GAIN, _SHARED_GAIN = 1.2, 0.5  # change in the log step size for each unit by which acceptance misses its goal
 _SEARCH_GOAL = 0.65  # the most acceptance to aim for while searching, where long steps matter more
 
+Differences = tuple[list[jax.Array], jax.Array]
+
 
 @pytree
 class Tuner:
@@ -34,7 +36,7 @@ class Tuner:
         return self.local_scale.ndim == 2
 
     def observe(
-        self, step_size: jax.Array, metric: Metric, coordinates: jax.Array, gradient: jax.Array | None, phase: Phase
+        self, step_size: jax.Array, metric: Metric, gradient: jax.Array | None, differences: Differences, phase: Phase
     ) -> "Tuner":
         """Take in the pilots' new points."""
         if gradient is None:
@@ -42,7 +44,7 @@ class Tuner:
         else:
             squares = metric.force(gradient) ** 2
             local_scale = jnp.where(jnp.isfinite(squares), 0.7 * self.local_scale + 0.3 * squares, self.local_scale)
-        scatter = self.scatter.add(*whitened_differences(metric, coordinates, gradient, phase))
+        scatter = self.scatter.add(*differences)
         return Tuner(phase.searching, scatter, self.steps_since_fit + 1, local_scale[..., phase.parents])
 
     def refit(self, step_size: jax.Array, metric: Metric, phase: Phase) -> tuple["Tuner", jax.Array, Metric]:
@@ -67,7 +69,7 @@ class Tuner:
 
 def whitened_differences(
     metric: Metric, coordinates: jax.Array, gradient: jax.Array | None, phase: Phase
-) -> tuple[list[jax.Array], jax.Array]:
+) -> Differences:
     """Between pairs of pilots, of their positions and then of any gradients; and how many pairs are usable."""
     lag = 2 + 7 * phase.step % (coordinates.shape[-1] // 2 - 1) * 2  # even, so odd and even chains stay independent
     forces = [] if gradient is None else [contrasts(metric.force(gradient), lag)]

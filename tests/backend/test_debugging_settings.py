@@ -65,3 +65,8 @@ def test_the_other_estimators():
     assert_covers(jaxmc.couple(key(), normal, 3.0, jaxmc.random_walk(2.0)).estimate, 0)
     assert dist.InverseCDF(normal, -9.0, 9.0).quantile(0.5) == pytest.approx(0, abs=1e-3)
     assert jax.grad(lambda a: dist.Gamma(a).sample(key(), 4000).mean())(2.0) == pytest.approx(1, abs=0.05)
+
+
+def test_a_broadcasting_mistake_in_the_density_is_still_caught():
+    with pytest.raises(ValueError, match="rank_promotion"):
+        jaxmc.sample(key(), lambda x: normal(x[:, None] - x), jnp.ones(2))

@@ -1,3 +1,4 @@
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -149,3 +150,23 @@ def test_the_width_is_seen_through_loops_and_ignores_what_all_chains_share():
         return jax.lax.fori_loop(0, 100, lambda _, x: jnp.outer(x, x).sum(0), x) + jnp.ones(1000).sum()
 
     assert trace(f, np.zeros(5, np.float32)).width == 25
+
+
+def test_a_numpy_int_does_not_overflow_a_loops_length_is_fixed_and_a_bound_of_randint_stays_an_input():
+    x = np.float32(1)
+    assert trace(WITH_AN_INT["a product"], x, args=(np.int64(100_000),))(x) == pytest.approx(10)
+    assert jax.grad(trace(lambda x, n: jax.lax.fori_loop(0, n, lambda _, y: 2 * y, x), x, args=(3,)))(x) == 8
+    assert not trace(lambda x, n: x + jax.random.randint(jax.random.key(0), (), 0, n), x, args=(10,)).fixed_ints
+
+
+def test_a_rule_that_refuses_does_not_keep_the_value_from_being_used():
+    assert trace(equinox.internal.nondifferentiable, np.float32(0)).over_chains(np.ones(1, np.float32)) == 1
+
+
+def test_a_mutable_array_is_read_as_it_is_now_and_writing_to_it_is_refused():
+    scale, one = jax.new_ref(jnp.ones(2)), np.ones(1, np.float32)
+    before = trace(lambda x: x * scale[0], one[0])
+    scale[0] = 3.0
+    assert (before.over_chains(one), trace(lambda x: x * scale[0], one[0]).over_chains(one)) == (1, 3)
+    with pytest.raises(ValueError, match="must not write"):
+        trace(lambda x: jax.ref.swap(scale, 0, x), one[0])

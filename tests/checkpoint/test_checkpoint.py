@@ -1,6 +1,7 @@
 import shutil
 import sqlite3
 import threading
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -178,7 +179,30 @@ class Leap(Kernel):
         return x + self.size, Info.certain(noise.num_chains, {})
 
 
-@pytest.mark.parametrize("kernel", [jaxmc.ensemble, Leap])
+@pytree
+class Mapped(Kernel):
+    fn: object = static()
+    law: object = jaxmc.distributions.Normal(0.0, 2.0)
+
+    def advance(self, noise, target, x):
+        return self.fn(x) + self.law.loc, Info.certain(noise.num_chains, {})
+
+
+def test_other_code_in_a_static_field_and_another_complex_argument_are_refused(tmp_path):
+    def run(fn, w):
+        return jaxmc.sample(
+            key(), lambda x, w: normal(x), 0.0, Mapped(fn), args=(w,), num_warmup=0, checkpoint=tmp_path / "run"
+        )
+
+    with warnings.catch_warnings(action="ignore", category=jaxmc.SamplingWarning):
+        run(lambda x: x, 1j)
+    with pytest.raises(jaxmc.CheckpointError, match="model or data"):
+        run(lambda x: -x, 1j)
+    with pytest.raises(jaxmc.CheckpointError, match="complex args"):
+        run(lambda x: x, 2j)
+
+
+@pytest.mark.parametrize("kernel", [jaxmc.ensemble, Leap, lambda size: Mapped(lambda x: x + size)])
 def test_a_kernel_that_differs_in_a_python_int_or_a_static_field_is_refused(kernel, tmp_path):
     first = sample(tmp_path / "run", kernel=kernel(0), num_warmup=0)
     assert_same(sample(tmp_path / "run", kernel=kernel(0), num_warmup=0).draws, first.draws)

@@ -13,10 +13,9 @@ from tests.helpers import assert_covers, key, normal, short
 
 @pytree
 class Walk(Kernel):
-    """It tunes its width, by a state that only the warm-up has."""
+    """It tunes its width, by a warm-up of another class."""
 
     width: float = 1.0
-    steps: object = None
     moves_continuously = True
 
     def advance(self, noise, target, x):
@@ -25,10 +24,13 @@ class Walk(Kernel):
         return accept(noise, x, new, height, height - target.logdensity(x))
 
     def begin_tuning(self, num_chains):
-        return Walk(jnp.float32(self.width), jnp.int32(0))
+        return WalkWarmup(jnp.float32(self.width))
 
+
+@pytree
+class WalkWarmup(Walk):
     def update(self, info, phase):
-        return Walk(self.width * jnp.exp(info.acceptance_probability.mean() - 0.44), self.steps + 1)
+        return WalkWarmup(self.width * jnp.exp(info.acceptance_probability.mean() - 0.44))
 
     def freeze(self):
         return Walk(self.width)

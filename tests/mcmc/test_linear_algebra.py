@@ -44,12 +44,23 @@ def test_a_multivariate_normal_with_an_lkj_prior():
     np.testing.assert_allclose(run.expectation(lambda factor: factor @ factor.T).value, np.corrcoef(y.T), atol=0.08)
 
 
-def test_independent_factorisations_in_one_program_under_jit():
+def test_independent_factorisations_in_one_program_under_jit_and_vmap():
     def target(x):
         matrices = (jnp.eye(30) * (1 + y**2) + 0.1 for y in x)
         return normal(x) + sum(1e-4 * jnp.linalg.cholesky(matrix)[-1, -1] for matrix in matrices)
 
     def spread(key):
-        return jaxmc.sample(key, target, jnp.zeros(4), num_chains=256, num_draws=20).draws.std()
+        return jaxmc.sample(key, target, jnp.zeros(4), num_chains=64, num_draws=40).draws.std()
 
-    assert abs(jax.jit(spread)(key()) - 1) < 0.05
+    np.testing.assert_allclose(jax.jit(jax.vmap(spread))(jax.random.split(key(), 4)), 1, atol=0.05)
+
+
+def test_the_gradient_of_an_expectation_under_log_determinants():
+    def mean(m):  # each determinant is exp(m x), which tilts the normal by m
+        def target(x):
+            return normal(x) + sum(jnp.linalg.slogdet(jnp.eye(30) * jnp.exp(m * y / 30))[1] for y in x)
+
+        run = jaxmc.sample(key(), target, jnp.zeros(2), jaxmc.random_walk(), num_chains=256, num_draws=60)
+        return run.expectation(jnp.mean).value
+
+    assert jax.grad(mean)(0.5) == pytest.approx(1, abs=0.12)
