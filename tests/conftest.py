@@ -1,4 +1,6 @@
 import gc
+import importlib
+import warnings
 
 import jax
 import pytest
@@ -8,6 +10,12 @@ from jaxmc._backend import compiled
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """ArviZ's first import of the day renames a file. This does so before there are workers to race for it."""
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module("arviz")
 
 
 def pytest_collection_finish():

@@ -106,7 +106,7 @@ def with_args(tree: PyTree, args: tuple[Any, ...]) -> PyTree:
 
 
 def as_args(args: Any) -> tuple[Any, ...]:
-    """Check `args`, and copy its arrays to the device once. A checkpoint tells Python ints and complexes from arrays."""
+    """Check `args`, and copy its arrays to the device once. Python ints and complex numbers stay as they are."""
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(data,).")
     if type(args) is not tuple:

@@ -59,3 +59,9 @@ def test_a_key_in_the_position_gives_pseudo_marginal_metropolis(tmp_path):
     assert run.draws["key"].dtype == key().dtype and (run.draws["key"][:, -1] == run.last_position["key"]).all()
     assert (reopened.last_position["key"] == run.last_position["key"]).all() and "x" in run.summary().names
     assert abs(short(*call, args=(key(2),), num_draws=500, record=jaxmc.moments()).moments.mean.value["x"] - 1) < 0.3
+
+
+def test_an_empty_array_may_be_recorded():
+    run = jaxmc.sample(key(), normal, 0.0, walk, record=lambda x: (x, jnp.zeros((0, 2))), num_chains=64)
+    mean, empty = run.expectation().value
+    assert abs(mean) < 0.15 and empty.shape == (0, 2)
