@@ -70,7 +70,9 @@ def main(options):
     for chains in (10**3,) if on_cpu else (10**3, 10**4):
         a = rate("jaxmc", schools, lambda: ours(schools, num_chains=chains).draws)[0]
         b = (
-            rate("NumPyro", schools, peers.numpyro_nuts(flat, chains, 100, 200, "vectorized"), flat.positions)[0]
+            rate(
+                "NumPyro", schools, peers.numpyro_nuts(flat, chains, 100, "diagonal", 200, "vectorized"), flat.positions
+            )[0]
             if has_numpyro
             else np.nan
         )

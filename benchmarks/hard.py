@@ -14,10 +14,11 @@ from jaxmc import distributions as dist
 def nuts(name, posterior, chains=4, draws=5000):
     flat, setups = peers.Flat(posterior), {}
     a = rate("jaxmc", posterior, lambda: ours(posterior, jaxmc.nuts(), num_chains=chains, num_draws=draws).draws)[0]
-    if installed("blackjax"):
-        setups["BlackJAX"] = peers.blackjax_nuts(flat, chains, draws, "dense")
-    if installed("numpyro"):
-        setups["NumPyro"] = peers.numpyro_nuts(flat, chains, draws)
+    for metric in ("diagonal", "dense"):
+        if installed("blackjax"):
+            setups[f"BlackJAX, {metric}"] = peers.blackjax_nuts(flat, chains, draws, metric)
+        if installed("numpyro"):
+            setups[f"NumPyro, {metric}"] = peers.numpyro_nuts(flat, chains, draws, metric)
     for label, run in setups.items():
         b = rate(label, posterior, run, flat.positions)[0]
         row(f"nuts, {name}, {chains} chains", label, a, b, a / b)

@@ -30,7 +30,7 @@ def cold(who, name, folder, draws):
 
         flat = peers.Flat(posterior)
         start = time.perf_counter()
-        found = peers.numpyro_nuts(flat, 2, draws // 2)()
+        found = peers.numpyro_nuts(flat, 2, draws // 2, "diagonal" if name == "eight_schools" else "dense")()
         numpyro.diagnostics.summary({"x": found})
         seconds, found = time.perf_counter() - start, flat.positions(found)
     print(seconds, worst_ess(found))

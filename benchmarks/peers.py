@@ -92,6 +92,7 @@ def blackjax_chees(flat, chains, draws, warmup, metric):
             flat.logdensity, count, mass_matrix_estimation=estimation, max_leapfrog_steps=64
         )
         (states, parameters), _ = adaptation.run(first, x, 0.1, optax.adam(0.025, b1=0, b2=0.95), warmup)
+        parameters["integration_steps_params"] = (jnp.minimum(parameters["integration_steps_params"][0], 64),)
         kernel = blackjax.dynamic_hmc(flat.logdensity, **parameters)
 
         def step(states, key):
@@ -129,8 +130,9 @@ def numpyro_run(kernel, chains, warmup, draws, starts=None, method="devices"):
     return lambda: jax.tree.map(lambda x: x.reshape(chains, *x.shape[2:]), jax.device_get(spread(*inputs)))
 
 
-def numpyro_nuts(flat, chains, draws, warmup=500, method="devices"):
+def numpyro_nuts(flat, chains, draws, metric, warmup=500, method="devices"):
+    """In float32, its warm-up of a dense metric fails for some keys, so callers try a diagonal one too."""
     from numpyro.infer import NUTS
 
-    kernel = NUTS(potential_fn=lambda x: -flat.logdensity(x), dense_mass=True)
+    kernel = NUTS(potential_fn=lambda x: -flat.logdensity(x), dense_mass=metric == "dense")
     return numpyro_run(kernel, chains, warmup, draws, flat.starts(chains), method)
