@@ -20,6 +20,7 @@ def walking(target, size, scale, steps):
 
 JOBS = {
     "walk, eight schools": walking(walk.schools, 10, 0.75, 1000),
+    "hmc, eight schools": lambda: jaxmc.sample(key(), walk.schools, jnp.zeros(10), num_draws=500).draws,
     "hmc, logistic": lambda: jaxmc.sample(key(), walk.logistic, jnp.zeros(24), num_chains=256, num_draws=50).draws,
     "first call, eight schools": lambda: ours(posteriors.eight_schools()).draws,
 }
@@ -35,11 +36,11 @@ def no_quick_compilation():
 
 
 WITHOUT = {  # how to turn it off, and the job on which it matters most
-    "threads": (lambda: setattr(execution, "may_use_threads", lambda _: False), "walk, eight schools"),
+    "threads": (lambda: setattr(execution, "may_use_threads", lambda _: False), "hmc, eight schools"),
     "the interpreter": (lambda: setattr(program, "INTERPRETABLE", frozenset()), "hmc, logistic"),
     "short loops": (lambda: everywhere("unfused", lambda fn, sizes, *args: fn(*sizes, *args)), "walk, eight schools"),
     "our logaddexp": (lambda: setattr(batching, "is_logaddexp", lambda _: False), "hmc, logistic"),
-    "options for fast code": (lambda: setattr(compiled, "FAST_CODE", {}), "walk, eight schools"),
+    "options for fast code": (lambda: setattr(compiled, "FAST_CODE", {}), "hmc, eight schools"),
     "unoptimised tiny stages": (lambda: setattr(compiled, "_UNOPTIMISED", {}), "first call, eight schools"),
     "all quick compilation": (no_quick_compilation, "first call, eight schools"),
     "everything": (lambda: everywhere("is_plain", lambda: True), "walk, eight schools"),
