@@ -61,7 +61,7 @@ def main(options):
         best = max((label for label in found if found[label][0] > 0), key=found.get, default="-")
         b, their_first = found.get(best, (np.nan, np.nan))
         runs = [peers.numpyro_nuts(flat, 2, 25_600, metric) for metric in ("diagonal", "dense") if has_numpyro]
-        c = np.nanmax([np.nan, *(rate("NumPyro", posterior, run, flat.positions)[0] for run in runs)])
+        c = np.nanmax([np.nan, *(rate("NumPyro", posterior, run, flat.positions, 2)[0] for run in runs)])
         ratios.append(a / b)
         row(name, right, a, b, best, a / b, c, first, their_first)
         jax.clear_caches()
