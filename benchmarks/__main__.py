@@ -8,7 +8,7 @@ import subprocess
 import sys
 import warnings
 
-SECTIONS = ["walk", "gibbs", "default", "hard", "independent", "overheads", "scaling", "backend"]
+SECTIONS = ["walk", "gibbs", "default", "hierarchical", "hard", "independent", "overheads", "scaling", "backend"]
 
 
 def main():
@@ -28,7 +28,7 @@ def main():
     warnings.simplefilter("ignore")
     import jax
 
-    if options.sections[0] in ("gibbs", "default", "hard"):
+    if options.sections[0] in ("gibbs", "default", "hierarchical", "hard"):
         jax.config.update("jax_num_cpu_devices", 2)  # so that the peers' chains get two cores
     section = importlib.import_module(f"benchmarks.{options.sections[0]}")
     print(f"\n# {options.sections[0]}: JAX {jax.__version__}, {jax.devices()[0].device_kind}, {platform.machine()}")

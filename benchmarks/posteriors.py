@@ -144,13 +144,18 @@ MODELS = {
 NAMES = [name.partition("-")[0] for name in MODELS]
 
 
-def load(folder, name):
-    def read(path):
-        with zipfile.ZipFile(pathlib.Path(folder, "posterior_database", f"{path}.json.zip")) as archive:
-            return json.loads(archive.read(archive.namelist()[0]))
+def read(folder, path):
+    with zipfile.ZipFile(pathlib.Path(folder, "posterior_database", f"{path}.json.zip")) as archive:
+        return json.loads(archive.read(archive.namelist()[0]))
 
+
+def data(folder, name):
+    return {key: np.asarray(x, np.float32) for key, x in read(folder, f"data/data/{name}").items()}
+
+
+def load(folder, name):
     full = list(MODELS)[NAMES.index(name)]
-    posterior = MODELS[full]({key: np.asarray(x, np.float32) for key, x in read(f"data/data/{name}").items()})
-    chains = read(f"reference_posteriors/draws/draws/{full}")
+    posterior = MODELS[full](data(folder, name))
+    chains = read(folder, f"reference_posteriors/draws/draws/{full}")
     posterior.reference = {key: np.concatenate([chain[key] for chain in chains]) for key in chains[0]}
     return posterior

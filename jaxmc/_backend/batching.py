@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxmc._backend.jaxprs import on_its_own
 from jaxmc._backend.softplus import is_logaddexp, logaddexp
 
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
@@ -47,10 +48,8 @@ def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_cha
     if batched and (name in _ELEMENTWISE or is_logaddexp(eqn)):
         arrays = [with_chains(x, eqn.outvars[0].aval.shape, num_chains) for x in operands]
         return [(eqn.primitive.bind(*arrays, **eqn.params) if name in _ELEMENTWISE else logaddexp(*arrays), True)]
-    values = {var: x for var, x in zip(eqn.invars, operands, strict=True) if not isinstance(var, core.Literal)}
-    info = jaxpr.debug_info._replace(arg_names=("",) * len(values), result_paths=("",) * len(eqn.outvars))
-    alone = core.Jaxpr((), list(values), eqn.outvars, [eqn], eqn.effects, info)
-    fn = core.jaxpr_as_fun(core.ClosedJaxpr(alone, ()))
+    known = {var: x for var, x in zip(eqn.invars, operands, strict=True) if not isinstance(var, core.Literal)}
+    variables, fn = on_its_own(jaxpr, eqn)
     if batched:
-        fn = jax.vmap(fn, [-1 if flag else None for _, flag in values.values()], -1)
-    return [(result, batched) for result in fn(*(x for x, _ in values.values()))]
+        fn = jax.vmap(fn, [-1 if known[var][1] else None for var in variables], -1)
+    return [(result, batched) for result in fn(*(known[var][0] for var in variables))]

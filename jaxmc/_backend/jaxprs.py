@@ -43,13 +43,21 @@ def width(jaxpr: core.Jaxpr, fixed: int) -> int:
     for eqn in jaxpr.eqns:
         if any(not isinstance(var, core.Literal) and var in varying for var in eqn.invars):
             varying.update(eqn.outvars)
-            largest = max(largest, _largest_array(eqn))
+            largest = max(largest, largest_array(eqn))
     return largest
 
 
-def _largest_array(eqn: core.JaxprEqn) -> int:
-    inner = (_largest_array(other) for jaxpr in inner_jaxprs(eqn) for other in jaxpr.eqns)
+def largest_array(eqn: core.JaxprEqn) -> int:
+    inner = (largest_array(other) for jaxpr in inner_jaxprs(eqn) for other in jaxpr.eqns)
     return max([1, *inner, *(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)])
+
+
+def on_its_own(jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> tuple[list[core.Var], Callable[..., list[Any]]]:
+    """The variables that an equation of the jaxpr reads, and a function of their values that evaluates it."""
+    variables = list(dict.fromkeys(var for var in eqn.invars if not isinstance(var, core.Literal)))
+    info = jaxpr.debug_info._replace(arg_names=("",) * len(variables), result_paths=("",) * len(eqn.outvars))
+    alone = core.Jaxpr((), variables, eqn.outvars, [eqn], eqn.effects, info)
+    return variables, core.jaxpr_as_fun(core.ClosedJaxpr(alone, ()))
 
 
 def rewritten(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxmc._backend import jaxprs
+from jaxmc._backend import jaxprs, terms
 from jaxmc._backend.batching import evaluate_for_chains, with_chains
 from jaxmc._backend.fingerprint import describe, fingerprint, has_own_rules
 from jaxmc._backend.overflow import Bound, may_overflow
@@ -75,6 +75,14 @@ class Program:
     def may_raise(self) -> bool:
         """Whether it loops and calls back to Python, as a solver does that reports its failures."""
         return self.has_open_loop and "pure_callback" in self.primitives
+
+    def may_have_scale(self, num_data: int, size: int) -> bool:
+        """Whether one of the `size` entries of the inputs may set the scale of another."""
+        return terms.may_have_scale(self.jaxpr.jaxpr, num_data, size)
+
+    def without_rows(self, num_data: int, size: int) -> "Program":
+        """With constants for the terms that are wider than `size`. It must not be used as a key, since it is equal."""
+        return dataclasses.replace(self, jaxpr=terms.without_rows(self.jaxpr, num_data, size))
 
     def may_overflow(self, bounds: list[Bound]) -> bool:
         """Given the size of each item of data that stands for a Python int, and None for the others."""

@@ -12,7 +12,7 @@ from jaxmc.checkpoint.names import map_named, named_leaves
 from jaxmc.core.devices import agreed, spans_processes, to_host
 from jaxmc.core.tree import T, is_key
 
-_PARTS = {"identity", "pilots", "burn_in", "chains", "clock", "moments"}
+_PARTS = {"identity", "pilots", "latents", "standardized", "burn_in", "chains", "clock", "moments"}
 
 
 class Checkpoint:

@@ -33,10 +33,10 @@ _FIELDS: dict[str, dict[str, str]] = {
     "RunningMoments": _same("counts", "mean", "squares"),
     "Sum": _same("total", "lost"),
     # The kernels' states
-    "Point": _same("coordinates", "logdensity", "gradient"),
+    "Point": _same("coordinates", "logdensity", "gradient", "own"),
     "Rungs": _same("values", "rising", "heated", "parity"),
     # The kernels
-    "Adaptive": _same("step_size", "metric", "tuner"),
+    "Adaptive": _same("step_size", "metric", "tuner", "latents"),
     "Hamiltonian": _same("target_acceptance"),
     "HMC": _same("trajectory_length") | {"substep_rate": ".caution"},
     "Ensemble": _same("stretch"),
@@ -54,10 +54,13 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Bounded": _same("lower", "upper"),
     # Tuning
     "Warmup": {"kernel": ""},
-    "HMCWarmup": {"lengths": ".reach"},
+    "HMCWarmup": {"lengths": ".reach"} | _same("misfit"),
     "TrajectoryTuner": _same("direction", "variance", "share", "rough"),
     "Tuner": _same("searching", "scatter") | {"steps_since_fit": ".since", "local_scale": ".room"},
     "Scatter": _same("squares", "count"),
+    "Latents": _same("centre", "half_width", "levels", "found"),
+    "Usage": _same("depth", "rows", "independent"),
+    "Level": _same("members", "parents", "precision", "gradient", "floor"),
     "Metric": _same("factor"),
 }
 _EVENTS = {

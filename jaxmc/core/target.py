@@ -1,6 +1,7 @@
 """The density that a kernel sees: the user's, or a conditional or tempered view of it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ class Target:
     tempered: bool = False
     may_raise: bool = False  # at extreme values, as a solver does that reports its failures
     box: tuple[jax.Array, jax.Array] | None = None  # of coordinates, outside which it is zero and is never evaluated
+    without_rows: Callable[[PyTree], jax.Array] | None = None  # `joint`, less any sums over rows of data
 
     def logdensity(self, value: PyTree) -> jax.Array:
         """A number for each chain, from constrained values: -inf outside the constraints."""
@@ -52,6 +54,23 @@ class Target:
             return value, pull(jnp.ones_like(value))[0]
 
         return self.tiling.map(both, coordinates, self.context)
+
+    def bare_gradient(self, coordinates: jax.Array, rows: bool) -> jax.Array:
+        """The gradient alone, for all chains at once, and only with `rows` of the sums over rows of data."""
+        joint = self.joint if rows else self.without_rows or self.joint
+
+        def total(coordinates: jax.Array) -> jax.Array:
+            assert joint is not None
+            value, log_jacobian = self.space.constrain(coordinates)
+            return jnp.sum(joint(self.embed(value, self.context)) + log_jacobian)
+
+        return jax.grad(total)(coordinates)
+
+    def in_tiles(self, fn: Callable[["Target", jax.Array], Any], coordinates: jax.Array) -> Any:
+        """`fn(target, coordinates)`, for a tile of the chains at a time."""
+        return self.tiling.map(
+            lambda part, context: fn(dataclasses.replace(self, context=context), part), coordinates, self.context
+        )
 
     def given(self, value: PyTree) -> tuple[PyTree, tuple[Any, ...]]:
         """What a conditional is a function of: the whole position, and in a sweep the index."""
@@ -82,7 +101,7 @@ class Target:
             cold, hot = self._joint(position, None), reference(position)
             return jnp.where(jnp.isfinite(cold), beta * cold + (1 - beta) * hot, cold)
 
-        return dataclasses.replace(self, joint=joint, tempered=True)
+        return dataclasses.replace(self, joint=joint, without_rows=None, tempered=True)
 
     def _joint(self, value: PyTree, context: PyTree) -> jax.Array:
         assert self.joint is not None
@@ -116,10 +135,28 @@ class Model:
     def width(self) -> int:
         return 1 if self.density is None else self.density.width
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether it makes arrays that are larger than the position, as a sum over rows of data does."""
+        return self.width > self.space.layout.size
+
+    @property
+    def may_have_scale(self) -> bool:
+        """Whether it could be a hierarchy, and can safely be evaluated wherever that has to be looked into."""
+        density = self.density
+        return density is not None and not density.program.may_raise and density.may_have_scale(self.space.layout.size)
+
     def target(self) -> Target:
-        if self.density is None:
+        if (density := self.density) is None:
             return Target(self.space, None, self.tiling)
-        return Target(self.space, self.density.over_chains, self.tiling, may_raise=self.density.program.may_raise)
+        narrow = functools.cache(lambda: density.without_rows(self.space.layout.size))
+        return Target(
+            self.space,
+            density.over_chains,
+            self.tiling,
+            may_raise=density.program.may_raise,
+            without_rows=(lambda position: narrow().over_chains(position)) if self.has_rows else None,
+        )
 
 
 def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name: str = "logdensity") -> Traced:

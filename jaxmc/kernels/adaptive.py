@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.errors import check_positive
+from jaxmc.core.latents import Latents
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Traits
@@ -17,6 +18,7 @@ from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size, whitened_dif
 
 # The most dimensions in which a full covariance is learnt. Gradients tell far more about it than positions do.
 _DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
+_DENSE_ANYWAY = 16  # in which it costs too little to do without, even where no correlation has been seen
 
 
 @pytree
@@ -29,6 +31,7 @@ class Point:
     coordinates: jax.Array
     logdensity: jax.Array
     gradient: Any = None
+    own: Any = None  # the target's own unconstrained coordinates, if the kernel's have latents standardised
 
 
 @pytree
@@ -45,7 +48,9 @@ class Adaptive(Kernel):
     metric: Any = 1.0
     tuner: Tuner | None = None
     fixed: frozenset[str] = static(default=frozenset())
+    latents: Latents | None = dataclasses.field(default=None, kw_only=True)  # that the warm-up chose to standardise
     uses_gradient: ClassVar[bool] = False
+    standardizes: ClassVar[bool] = False  # it reaches the target only by `evaluate`, `start` and `read`
     moves_continuously = True
 
     def default_step(self, dimension: int) -> float:
@@ -68,6 +73,8 @@ class Adaptive(Kernel):
         )
 
     def evaluate(self, target: Target, coordinates: jax.Array) -> Point:
+        if self.latents is not None:
+            return Point(coordinates, *self.latents.evaluate(target, coordinates, self.uses_gradient))
         if not self.uses_gradient:
             return Point(coordinates, target.free_logdensity(coordinates))
         try:
@@ -79,10 +86,11 @@ class Adaptive(Kernel):
             ) from error
 
     def start(self, target: Target, value: PyTree) -> Point:
-        return self.evaluate(target, target.space.unconstrain(value))
+        own = target.space.unconstrain(value)
+        return self.evaluate(target, own if self.latents is None else self.latents.standardize(target, own))
 
     def read(self, target: Target, state: Point) -> PyTree:
-        return target.space.constrain(state.coordinates)[0]
+        return target.space.constrain(state.coordinates if state.own is None else state.own)[0]
 
     def height(self, target: Target, state: Point) -> jax.Array:
         return state.logdensity
@@ -99,6 +107,8 @@ class Adaptive(Kernel):
 
     def begin_tuning(self, num_chains: int) -> Kernel:
         metric, limit = self.metric, _DENSE_WITH_GRADIENTS if self.uses_gradient else _DENSE_WITHOUT
+        if self.latents is not None and self.latents.known is not None and self.latents.known.independent:
+            limit = _DENSE_ANYWAY
         if not metric.dense and "metric" not in self.fixed and 1 < self.dimension <= limit:
             metric = Metric(jnp.diag(metric.factor))
         step_size = jnp.broadcast_to(self.step_size, num_chains)

@@ -11,11 +11,15 @@ from jaxmc.kernels.adaptive import Point, Warmup
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
 from jaxmc.random.noise import Noise
+from jaxmc.tuning.metric import misfit
 from jaxmc.tuning.schedule import Phase
 from jaxmc.tuning.trajectory import TrajectoryTuner
 from jaxmc.tuning.tuner import whitened_differences
 
 _SEARCH_STEPS = 3  # to twice as many: short trajectories shed the energy of a far start quickly
+# The log of a scale near zero has an exponential tail, which few pilots see. Trajectories that are longer by this share
+# get back from it. They are used in full once the misfit is that of a mildly skewed marginal.
+_FOR_SCALES, _SKEWED = 0.75, 0.05
 _TRUST = 0.1  # how far beyond all the pilots a step may go, as a share of their range or of their distance from zero
 
 
@@ -24,11 +28,13 @@ class HMCWarmup(Warmup):
     """The pilots take jittered HMC trajectories, also for `nuts`, and short ones while they search."""
 
     lengths: TrajectoryTuner
+    misfit: Any  # with standardised latents, how far their hyperparameters are from Gaussian
 
     @staticmethod
     def of(kernel: Any) -> "HMCWarmup":
         lengths = TrajectoryTuner.start(kernel.dimension, kernel.step_size.dtype)
-        return HMCWarmup(kernel._with(substep_rate=jnp.zeros_like(kernel.substep_rate)), False, lengths)
+        zero = None if kernel.latents is None else jnp.zeros((), kernel.step_size.dtype)
+        return HMCWarmup(kernel._with(substep_rate=jnp.zeros_like(kernel.substep_rate)), False, lengths, zero)
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         kernel, searching = self.kernel, self.kernel.tuner.searching
@@ -54,14 +60,19 @@ class HMCWarmup(Warmup):
         if self._chooses_steps:  # a step longer than the longest trajectory would never be tried
             longest = jnp.where(phase.searching, jnp.inf, 1.5 * kernel.trajectory_length)
             kernel = kernel._with(step_size=jnp.minimum(kernel.step_size, longest))
-        return self._with(kernel=kernel, lengths=lengths)
+        if kernel.latents is None:
+            return self._with(kernel=kernel, lengths=lengths)
+        parents = kernel.latents.levels.parents.any(0)
+        worst = jnp.max(misfit(point.coordinates, point.gradient), where=parents, initial=0)
+        return self._with(kernel=kernel, lengths=lengths, misfit=worst)
 
     def freeze(self) -> Kernel:
         kernel = self.kernel.freeze()
         if not self._chooses_steps:
             return kernel
         if "trajectory_length" not in kernel.fixed:
-            kernel = kernel._with(trajectory_length=self.lengths.length * self.lengths.bend_factor)
+            longer = 1 if self.misfit is None else 1 + _FOR_SCALES * jnp.minimum(self.misfit / _SKEWED, 1)
+            kernel = kernel._with(trajectory_length=self.lengths.length * jnp.maximum(self.lengths.bend_factor, longer))
         return kernel._with(substep_rate=self.lengths.substep_rate)
 
     @property

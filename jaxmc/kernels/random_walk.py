@@ -27,7 +27,7 @@ def random_walk(scale: PyTree = None) -> Kernel:
 
 @pytree
 class RandomWalk(Adaptive):
-    separable = True
+    separable = standardizes = True
 
     def default_step(self, dimension: int) -> float:
         return 2.38 / dimension**0.5

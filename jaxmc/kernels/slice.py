@@ -79,7 +79,7 @@ def shrink(
 
 @pytree
 class Slice(Adaptive):
-    separable = True
+    separable = standardizes = True
 
     def default_step(self, dimension: int) -> float:
         return 10.0

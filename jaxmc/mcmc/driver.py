@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.thread_pool import Step
 from jaxmc.checkpoint.checkpoint import Checkpoint
-from jaxmc.core.tree import T
+from jaxmc.core.latents import Latents
+from jaxmc.core.devices import to_host
+from jaxmc.core.tree import T, where
 from jaxmc.kernels.base import Kernel
-from jaxmc.mcmc import loop, warmup
+from jaxmc.mcmc import loop, standardize, warmup
 from jaxmc.mcmc.blocks import OneBlock, in_blocks, instructions
 from jaxmc.mcmc.draw_buffer import HostDraws, advance_and_gather, buffer_shape
 from jaxmc.mcmc.execution import Execution
@@ -23,6 +26,7 @@ from jaxmc.mcmc.progress import Pacer
 from jaxmc.mcmc.warmup import Pilots
 
 Packs = tuple[jax.Array, ...] | None  # of the draws, unless only moments are kept
+_NEVER = np.int32(2**30)
 _MANY_BLOCKS = 50  # for one thread, beyond which chunks last longer, since each visit to a block costs a copy of it
 
 
@@ -36,7 +40,28 @@ class TracedDriver:
     execution: Execution
 
     def tune(self, pilots: Pilots) -> Pilots:
-        return warmup.tune(self.job, pilots, self.key_bits, np.int32(2**30))
+        return warmup.tune(self.job, pilots, self.key_bits, _NEVER, np.True_)
+
+    def tune_and_standardize(self, kernel: Any, pilots: Pilots, times: Any) -> Pilots:
+        """`tune`, with a look for latents on the way. The `kernel` is the untuned one."""
+        job = self.job
+        if not standardize.can_examine(job, pilots):
+            return self.tune(pilots)
+
+        def look(pilots: Any) -> Pilots:
+            latents, state = standardize.examine(job, pilots.state.coordinates)
+            again = standardize.start_again(job, dataclasses.replace(kernel, latents=latents), state, pilots.schedule, times)
+            return where(latents.found.depth > 0, again, pilots)
+
+        def turn(number: jax.Array, pilots: Pilots) -> Pilots:  # in a loop, so that `tune` is compiled once
+            second = number == 1
+            pilots = jax.lax.cond(second, look, lambda same: same, pilots)
+            return warmup.tune(job, pilots, self.key_bits, jnp.where(second, _NEVER, standardize.latest(times)), second)
+
+        idle = dataclasses.replace(kernel, latents=Latents.none(kernel.dimension, job.model.space.dtype))
+        state = dataclasses.replace(pilots.state, own=pilots.state.coordinates)
+        pilots = Pilots(idle.begin_tuning(job.plan.num_pilots), state, pilots.schedule)
+        return jax.lax.fori_loop(0, 2, turn, pilots)
 
     def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
         """The chains that the methods below take. From here on, the kernel is fixed."""
@@ -79,16 +104,24 @@ class HostDriver:
     pacer: Pacer
     checkpoint: Checkpoint | None = None
 
-    def tune(self, pilots: Any) -> Pilots:
-        pilots, plan = self._restore("pilots", pilots), self.job.plan
-        while (step := int(pilots.schedule.step)) < int(pilots.schedule.search_end) + int(pilots.schedule.refinement):
-            work = functools.partial(warmup.tune, self.job, pilots, self.key_bits, np.int32(self.pacer.budget))
-            pilots = self.pacer.time("tuning", work)
-            self.pacer.did(int(pilots.schedule.step) - step, int(pilots.schedule.step), None)
-            self._save(pilots=pilots)
-        self._stage_ended(pilots=pilots)
-        self.pacer.budget = max(self.pacer.budget * plan.num_pilots // plan.padded_chains, 1)
-        return pilots
+    def tune(self, pilots: Pilots) -> Pilots:
+        return self._finish_tuning("pilots", self._restore("pilots", pilots))
+
+    def tune_and_standardize(self, kernel: Any, pilots: Any, times: Any) -> Pilots:
+        job, latest = self.job, standardize.latest(times)
+        pilots = self._tune("pilots", self._restore("pilots", pilots), latest, np.False_)
+        latents = self._restore("latents", Latents.none(kernel.dimension, job.model.space.dtype))
+        schedule = to_host(pilots.schedule)
+        state = dataclasses.replace(pilots.state, own=pilots.state.coordinates)
+        # A run that was saved later than this has looked already, or was written by a version that did not.
+        if not latents.found.depth and schedule.step == min(latest, schedule.search_end):
+            with contextlib.suppress(*standardize.NOT_DIFFERENTIABLE):
+                latents, state = standardize.examine(job, pilots.state.coordinates)
+        if not latents.found.depth:
+            return self._finish_tuning("pilots", pilots)
+        self._stage_ended(latents=latents)
+        pilots = standardize.start_again(job, dataclasses.replace(kernel, latents=latents.settled()), state, pilots.schedule, times)
+        return self._finish_tuning("standardized", self._restore("standardized", pilots))
 
     def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
         job, count = self.job, self.job.plan.padded_chains
@@ -139,6 +172,23 @@ class HostDriver:
     def _draws_on_host(self) -> bool:
         """Otherwise one buffer on the device holds them all."""
         return self.execution.one_cpu or self.checkpoint is not None
+
+    def _tune(self, part: str, pilots: Any, until: Any, refine: Any) -> Any:
+        """Tune in chunks, saving the pilots as that `part` of the checkpoint."""
+        step = int(pilots.schedule.step)
+        while to_host(pilots.schedule).goes_on(until, refine):
+            stop = np.int32(min(step + self.pacer.budget, until))
+            pilots = self.pacer.time("tuning", functools.partial(warmup.tune, self.job, pilots, self.key_bits, stop, refine))
+            before, step = step, int(pilots.schedule.step)
+            self.pacer.did(step - before, step, None)
+            self._save(**{part: pilots})
+        self._stage_ended(**{part: pilots})
+        return pilots
+
+    def _finish_tuning(self, part: str, pilots: Pilots) -> Pilots:
+        pilots, plan = self._tune(part, pilots, _NEVER, np.True_), self.job.plan
+        self.pacer.budget = max(self.pacer.budget * plan.num_pilots // plan.padded_chains, 1)
+        return pilots
 
     def _chunk(self, stage: str, chains: Chains, segment: Segment, draws: HostDraws | None) -> tuple[Chains, Segment]:
         """Take as many steps of the segment as the pacer allows."""

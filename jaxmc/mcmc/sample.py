@@ -34,6 +34,7 @@ from jaxmc.mcmc.job import Job, Plan, padded
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.run import History, Run
 from jaxmc.mcmc.sharding import as_mesh
+from jaxmc.mcmc.standardize import may_standardize
 from jaxmc.mcmc.storage import Streaming, check_memory, trace_record
 from jaxmc.mcmc.verdict import judge
 from jaxmc.random.noise import seed
@@ -56,6 +57,7 @@ def sample(
     num_draws: int = 100,
     num_warmup: int | None = None,
     max_warmup: int | None = None,
+    standardize: bool = True,
     thin: int = 1,
     record: Any = None,
     devices: Any = None,
@@ -69,6 +71,7 @@ def sample(
         constraints: a prefix of the position's tree, of members of `jaxmc.constraints`.
         num_warmup: None burns in until the chains agree, for at most `max_warmup` steps. An integer is exact, and
             with 0 nothing is tuned or dispersed.
+        standardize: whether the warm-up may find the latents of a hierarchy, and sample them in standard units.
         thin: steps for each kept draw.
         record: a function of the position to keep in its place, or `moments(f)` to keep no draws.
         devices: a list or a mesh, over which the chains are sharded.
@@ -108,6 +111,7 @@ def sample(
         "num_warmup": num_warmup,
         "max_warmup": max_warmup,
         "thin": thin,
+        "standardize": bool(standardize),
     }
 
     with driving(job, key_bits, num_draws, execution, progress) as driver, checkpointing(checkpoint, driver) as attach:
@@ -118,7 +122,9 @@ def sample(
         attach(kernel, starts, value, stopped(args), sizes)
 
         # Tune
-        if num_warmup != 0:
+        if num_warmup != 0 and standardize and may_standardize(job, kernel):
+            pilots = driver.tune_and_standardize(kernel, pilots, times)
+        elif num_warmup != 0:
             pilots = driver.tune(pilots)
         kernel, state, calibration, findings = warmup.clone(job, pilots)
         chains, steps = driver.allocate(kernel, state, calibration), np.int32(0)

@@ -12,6 +12,8 @@ from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Tuning
 from jaxmc.convergence.findings import Findings
 from jaxmc.convergence.monitor import Monitor
+from jaxmc.core.layout import stack_rows
+from jaxmc.kernels.adaptive import Point
 from jaxmc.core.tree import PyTree, pytree, take_chains
 from jaxmc.kernels.base import Kernel, Traits
 from jaxmc.kernels.combinator import log_volume
@@ -79,8 +81,17 @@ def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times:
         flat = jnp.all(state.gradient == 0) & (jnp.ptp(state.logdensity) > 0)
     if times is None:
         return Pilots(kernel, state, None), value, usable, flat
-    rows = job.monitored_position.rows(value, kernel.height(target, state))
-    return Pilots(kernel.begin_tuning(count), state, Schedule.start(rows, *times)), value, usable, flat
+    schedule = Schedule.start(rows(job, kernel, state), *times)
+    return Pilots(kernel.begin_tuning(count), state, schedule), value, usable, flat
+
+
+def rows(job: Job, kernel: Kernel, state: Any) -> jax.Array:
+    """What the pilots are compared by: their coordinates, as the kernel has them, and their log-densities."""
+    target = job.model.target()
+    height = kernel.height(target, state)
+    if isinstance(state, Point):
+        return stack_rows([state.coordinates, height])
+    return job.monitored_position.rows(kernel.read(target, state), height)
 
 
 def _tuning_is_tiny(job: Job, pilots: Pilots, *_: Any) -> bool:
@@ -90,11 +101,9 @@ def _tuning_is_tiny(job: Job, pilots: Pilots, *_: Any) -> bool:
 
 
 @compiled(quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**15, tiny=_tuning_is_tiny)
-def tune(job: Job, pilots: Pilots, key_bits: jax.Array, budget: jax.Array) -> Pilots:
-    """At most `budget` more steps of the schedule."""
+def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine: jax.Array) -> Pilots:
+    """Go on with the schedule up to the step `until`, and past the end of its search only to `refine`."""
     target, noise, monitored = job.model.target(), Noise.of(key_bits, job.plan.num_pilots), job.monitored_position
-    assert pilots.schedule is not None
-    until = pilots.schedule.step + budget
     least_spread = np.append(~monitored.floating[:-1], 0.1).astype(np.float32)  # 1 for integers; 0.1 for the density
 
     def step(pilots: Any) -> Pilots:
@@ -102,13 +111,13 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, budget: jax.Array) -> Pi
         state, info = kernel.advance(now, target, pilots.state)
 
         def measure() -> tuple[jax.Array, jax.Array | None]:
-            return monitored.rows(kernel.read(target, state), kernel.height(target, state)), log_volume(kernel)
+            return rows(job, kernel, state), log_volume(kernel)
 
         schedule, phase = pilots.schedule.count_step(now["cull"], measure, least_spread)
         state = state if log_volume(kernel) is None else take_chains(state, phase.parents)
         return Pilots(kernel.update(info, phase), state, schedule)
 
-    return jax.lax.while_loop(lambda p: p.schedule.step < jnp.minimum(until, p.schedule.end), step, pilots)
+    return jax.lax.while_loop(lambda p: p.schedule.goes_on(until, refine), step, pilots)
 
 
 @compiled(quick=True, tiny=lambda job, _: job.is_tiny(job.plan.padded_chains))
@@ -123,8 +132,7 @@ def clone(job: Job, pilots: Pilots) -> Clones:
         kernel = kernel.freeze()
     kept = jnp.arange(plan.num_groups or plan.padded_chains)
     if len(kept) < min(plan.num_pilots, 64) and not plan.own_starts:
-        rows = job.monitored_position.rows(kernel.read(target, state), kernel.height(target, state))
-        kept = kept.at[:4].set(_far_apart(rows, min(len(kept), 4)))
+        kept = kept.at[:4].set(_far_apart(rows(job, kernel, state), min(len(kept), 4)))
     if plan.num_groups or plan.num_pilots != plan.padded_chains:
         state = take_chains(state, kept[jnp.arange(plan.padded_chains) % len(kept)])
     kernel, calibration, findings = shard((kernel, calibration, findings), plan.mesh, None)

@@ -73,6 +73,15 @@ def contrasts(values: jax.Array, lag: jax.Array) -> jax.Array:
     return (values - jnp.roll(values, lag, -1)) * math.sqrt(0.5)
 
 
+def misfit(coordinates: Any, gradient: Any) -> Any:
+    """The share of each coordinate's variance across chains that is not linear in its gradient.
+
+    For a Gaussian coordinate that is independent of the rest it is zero, however few the chains.
+    """
+    x, g = (y - y.mean(-1, keepdims=True) for y in (coordinates, gradient))
+    return 1 - namespace(x, g).nan_to_num((x * g).sum(-1) ** 2 / (x**2).sum(-1) / (g**2).sum(-1))
+
+
 def winsorized(*differences: jax.Array) -> tuple[list[jax.Array], jax.Array]:
     """The differences, with outliers shrunk and those that are not finite zeroed, and how many are left."""
     sizes = jnp.stack([jnp.sum(x**2, 0) for x in differences])

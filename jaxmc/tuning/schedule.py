@@ -50,9 +50,13 @@ class Schedule:
         discards = Discards(zero, jnp.array(-jnp.inf, rows.dtype))
         return Schedule(zero, window, window, search, refinement, unknown, rows[-1], discards)
 
-    @property
-    def end(self) -> jax.Array:
-        return self.search_end + self.refinement
+    def again(self, rows: jax.Array, window: Any, search: Any, refinement: Any) -> "Schedule":
+        """A new search from this step on, which must still end by the step `search`."""
+        new = Schedule.start(rows, window, search, refinement)
+        return dataclasses.replace(new, step=self.step, window_end=self.step + window, discards=self.discards)
+
+    def goes_on(self, until: Any, refine: Any) -> Any:
+        return (self.step < until) & (self.step < self.search_end + refine * self.refinement)
 
     def count_step(
         self, noise: Noise, measure: Callable[[], tuple[jax.Array, jax.Array | None]], least_spread: Any

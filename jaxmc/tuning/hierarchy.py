@@ -1,0 +1,167 @@
+"""Finding the latents of a hierarchy, from differences of the log-density's gradient around the pilots' median.
+
+A *scale* is a coordinate that changes the curvature of others. Moving the scales a little changes the Hessian by a
+multiple of the prior's precision, whose pattern shows which coordinates are latents and which are their means. The
+latents are peeled off a level at a time, from the lowest up, and integrated out by Laplace's approximation.
+
+It is written against the array API. Outside a trace it runs in NumPy, and stops as soon as it finds nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmc.core.latents import MAX_LEVELS, Gradient, Latents, Level, Usage, either
+from jaxmc.core.tree import namespace
+
+MAX_SIZE = 4096  # coordinates, since a few matrices of that many squared are held
+
+# A scale's strength is the root of the summed squares of what one sd of it changes in its latents' log-curvatures.
+# Left alone, it slows the mixing by a factor of about (1 + strength / 1.4)^2.
+_STRONG, _WEAK = 0.6, 0.02  # enough to standardise; and enough to be followed, once another scale is strong
+_RIVAL = 0.25  # the least share of the largest such change in a latent for which another scale counts
+_FAINT = 2e-3  # a relative change of curvature, or a correlation, that may be rounding
+
+
+class Spread(NamedTuple):
+    """Of the pilots, for each coordinate."""
+
+    centre: Any
+    sd: Any
+    half_width: Any  # about the sd given all the other coordinates, as their gradients show it
+
+    @staticmethod
+    def of(x: Any, gradient: Any) -> "Spread":
+        xp = namespace(x, gradient)
+        low, centre, high = (xp.sort(x, -1)[:, k * x.shape[1] // 4] for k in (1, 2, 3))
+        sd, force = (high - low) / 1.35, xp.sort(xp.abs(gradient), -1)[:, x.shape[1] // 2] / 0.67
+        # With a power of two, and a centre that is a round multiple of it, the ends of the bracket are exact.
+        half_width = 2 ** xp.round(xp.log2(xp.maximum(xp.minimum(1 / force, sd), 1e-30)))
+        return Spread(xp.round(centre / half_width * 64) / 64 * half_width, sd, half_width)
+
+
+class Curvature(NamedTuple):
+    """At one point, in units of the half-widths."""
+
+    gradient: Any
+    precision: Any  # minus the Hessian
+    change: Any  # [i, j] is the derivative of precision[i, i] in coordinate j
+
+    @staticmethod
+    def at(gradient: Gradient, rows: Any, point: Any, half_width: Any) -> "Curvature":
+        xp, size = namespace(point, rows), len(point)
+        steps = xp.diag(half_width)
+        points = point[:, None] + xp.concatenate([steps, -steps, 0 * steps[:, :1]], 1)
+        forces = (either(rows, lambda rows: gradient(points, rows)) * half_width[:, None]).T
+        forces = xp.where(xp.isfinite(forces), forces, 0)
+        above, below, middle = forces[:size], forces[size:-1], forces[-1]
+        return Curvature(xp.diagonal(above + below) / 2, (below - above) / 2, 2 * middle - above - below)
+
+
+class Peeling(NamedTuple):
+    """The levels so far, and what is left of the target, in units of the half-widths."""
+
+    levels: Level
+    count: Any
+    left: Any  # the coordinates that are in no level
+    scales: Any  # of the levels so far
+    gradient: Any
+    precision: Any  # only its diagonal
+    done: Any
+
+
+def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, roughness: Any) -> tuple[Latents, Any]:
+    """The latents, and which coordinates are their scales.
+
+    The levels' `precision` and `gradient` are those at the centre, from which the secant is still to be taken off.
+    Following the sums over rows is costly, so it is done only for scales whose `roughness` says that it can pay.
+    """
+    xp, size = namespace(spread), len(spread.centre)
+    nothing = jax.tree.map(xp.asarray, Latents.none(size, spread.centre.dtype))
+    whole = Curvature.at(gradient, True, spread.centre, spread.half_width)
+    # The pilots' gradients put the curvature near 1, even for a scale, which has next to none with its latents at rest.
+    diagonal, reach = xp.diagonal(whole.precision), spread.sd / spread.half_width
+    everything = xp.ones(size, bool)
+
+    def effects(of: Curvature, precision: Any, left: Any, free: Any) -> Any:
+        """[i, j] is the change in the log-curvature of i for one sd of j."""
+        effect = of.change / xp.maximum(precision, 0.25 * xp.maximum(diagonal, 1))[:, None] * reach
+        # The two change each other's curvature, but only the scale changes its own by much.
+        claim = xp.abs(effect) * (xp.abs(xp.diagonal(effect)) + 0.02)
+        return xp.where((claim > claim.T) & left[:, None] & free, effect, 0)
+
+    start = Peeling(
+        nothing.levels, nothing.found.depth, everything, ~everything, whole.gradient, diagonal, xp.asarray(False)
+    )
+    if xp is np and _strength(effects(whole, diagonal, everything, everything), 0).max() <= _STRONG:
+        return nothing, start.scales
+    prior, rows, allowed = whole, np.False_, everything
+    if has_rows:
+        prior = Curvature.at(gradient, False, spread.centre, spread.half_width)
+        rows = _strength(effects(prior, diagonal, everything, everything)).max() <= _STRONG
+        prior, allowed = jax.tree.map(lambda a, b: xp.where(rows, a, b), whole, prior), ~rows | roughness
+
+    def peel(now: Peeling) -> Peeling:
+        effect = effects(prior, now.precision, now.left, now.left & ~now.scales)
+        strong = _strength(effect) * allowed > _STRONG
+        if xp is np and not strong.any():
+            return now._replace(done=np.True_)
+        scales = _strength(effect) * allowed > _WEAK
+        move = xp.where(scales, xp.sign(effect.sum(0)) * spread.sd / xp.maximum(xp.abs(effect).max(0), 1), 0)
+        added = Curvature.at(gradient, rows, spread.centre + move, spread.half_width).precision - prior.precision
+        affected = now.left & ~strong & (now.precision > 0) & (xp.abs(effect * scales).max(1) > _FAINT)
+        members, linked = _lowest(added, affected, xp.abs(xp.diagonal(prior.change)) > _WEAK)
+        strength = _strength(effect * members[:, None], 0) * (scales & ~members)
+        scales, found = strength > _WEAK, (strength > _STRONG).any()
+        # Higher levels keep the scales of lower ones at the centre: given their latents they matter, but not without.
+        parents = now.left & ~members & ~now.scales & (scales | (linked & members[:, None]).any(0))
+        floor = xp.where(now.count > 0, 0.2, 1e-7) * now.precision
+        level = Level(members & found, parents & found, now.precision, now.gradient, xp.where(members, floor, 1))
+        here = (xp.arange(MAX_LEVELS) == now.count)[:, None]
+        variance = xp.where(members, 1 / xp.where(members, now.precision, 1), 0)[:, None]
+        pull = whole.precision * now.gradient[:, None] + whole.change / 2
+        return Peeling(
+            jax.tree.map(lambda new, old: xp.where(here, new, old).astype(old.dtype), level, now.levels),
+            now.count + found,
+            now.left & ~members,
+            now.scales | (scales & found),
+            now.gradient - xp.sum(variance * pull, 0),
+            now.precision - xp.sum(variance * whole.precision**2, 0),
+            ~found | (now.count + 1 == MAX_LEVELS),
+        )
+
+    end = _until_done(peel, start)
+    levels, unit = end.levels, spread.half_width
+    levels = Level(
+        levels.members, levels.parents, levels.precision / unit**2, levels.gradient / unit, levels.floor / unit**2
+    )
+    return Latents(spread.centre, unit, levels, Usage(end.count, rows, nothing.found.independent)), end.scales
+
+
+def _strength(effect: Any, rival: float = _RIVAL) -> Any:
+    xp, size = namespace(effect), abs(effect)
+    return xp.sum(xp.where(size >= rival * size.max(1, keepdims=True), size**2, 0), 0) ** 0.5
+
+
+def _lowest(precision: Any, candidates: Any, bent: Any) -> tuple[Any, Any]:
+    """The candidates that have fewer links than any candidate that they are linked to, and all the links.
+
+    A group's mean is linked to all its latents, so it is never among them. Of two with as many links, one that is not
+    `bent` away from a Gaussian wins, and else the later.
+    """
+    xp, order = namespace(precision), np.arange(len(precision))
+    root = xp.sqrt(xp.abs(xp.diagonal(precision)))
+    linked = (xp.abs(precision) > _FAINT * (root[:, None] * root + 0.1)) & (order[:, None] != order)
+    linked &= linked.T
+    rank = (2 * (linked & candidates).sum(1) + bent) * len(order) - order
+    return candidates & ~(linked & candidates & (rank < rank[:, None])).any(1), linked
+
+
+def _until_done(step: Callable[[Peeling], Peeling], state: Peeling) -> Peeling:
+    if namespace(state) is not np:
+        return jax.lax.while_loop(lambda state: ~state.done, step, state)
+    while not state.done:
+        state = step(state)
+    return state
