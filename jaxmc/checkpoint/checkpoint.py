@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmc.checkpoint.archive import Archive, Arrays, CheckpointError
 from jaxmc.checkpoint.identity import Call, difference, has_new_copies, identify
-from jaxmc.checkpoint.names import map_named, named_leaves
+from jaxmc.checkpoint.names import ADDED, map_named, named_leaves
 from jaxmc.core.devices import agreed, spans_processes, to_host
 from jaxmc.core.tree import T, is_key
 
@@ -47,6 +47,8 @@ class Checkpoint:
                 return jax.random.wrap_key_data(leaf(name, jax.random.key_data(like)), dtype=like.dtype)
             if self._new_copies and name.startswith(".kernel") and np.shape(saved.get(name, ())) != np.shape(like):
                 return like  # as `begin_tuning` made it, since it was never tuned
+            if name not in saved and name.endswith(ADDED):
+                return like
             if name not in saved or saved[name].shape != np.shape(like):
                 raise self._archive.damaged(f"{part}{name} is missing")
             return _placed(saved[name], like)

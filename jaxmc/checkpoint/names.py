@@ -36,7 +36,7 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Point": _same("coordinates", "logdensity", "gradient", "own"),
     "Rungs": _same("values", "rising", "heated", "parity"),
     # The kernels
-    "Adaptive": _same("step_size", "metric", "tuner", "latents"),
+    "Adaptive": _same("step_size", "metric", "tuner", "latents", "blocked"),
     "Hamiltonian": _same("target_acceptance"),
     "HMC": _same("trajectory_length") | {"substep_rate": ".caution"},
     "Ensemble": _same("stretch"),
@@ -73,6 +73,8 @@ _EVENTS = {
     "_round_trip": "round_trip",
     "_never_hot": "never_hot",
 }
+# The ends of the names that files from 0.4.0 lack. Those arrays start from zero.
+ADDED = ".blocked", "['_shortened']", "['_high']", "['_diverged_high']"
 # The classes by whose names a run's identity describes its kernel and its constraints.
 _CLASSES = {
     name: name

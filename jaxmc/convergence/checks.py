@@ -11,7 +11,7 @@ from jaxmc.convergence.evidence import BurnInEnd, Events, LastDraw, Mixing, Resu
 from jaxmc.convergence.findings import Checks, Finding, Kind
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.space import Space
-from jaxmc.core.tree import all_per_chain, count_chains, is_float, namespace
+from jaxmc.core.tree import all_per_chain, count_chains, either, is_float, namespace
 
 CHECKS = Checks()
 check = CHECKS.add
@@ -20,7 +20,9 @@ _MODES = (
     "If the target has separated modes, use jaxmc.parallel_tempering(kernel) or jaxmc.smc. If it mixes slowly, "
     "reparametrise, or raise num_warmup. If it is improper, give every leaf a prior."
 )
-_FUNNEL = "Reparametrise: write a hierarchy non-centred, and declare bounds with constraints=."
+# The most that a tail's crossing time may exceed the chains' age. A Gaussian's is about 50 autocorrelation times. In
+# trials, necks and bananas that were cut short had 17 to 1,000, and targets that came out right under 8.
+_LAG = 14
 
 
 @check(
@@ -115,17 +117,35 @@ def infinite(events: Events) -> Finding:
 
 @check(
     Events,
-    "{value:.2%} of trajectories diverged, so regions of high curvature are being missed. From mala, try hmc. "
-    + _FUNNEL,
+    "{value:.2%} of trajectories diverged, mostly in one part of the range of {where}, so regions of high curvature are "
+    "being missed. {remedy}",
 )
-def divergences(events: Events) -> Finding:
-    """Divergences at the full step are mostly harmless where quarter steps are taken too: `curvature` judges those."""
-    limit = namespace(events.counts).where(events.total("_quartered") > 0, 0.1, 1e-3)
-    return Finding.of(events.rate("divergent") > limit, events.rate("divergent"))
+def divergences(events: Events) -> Finding | None:
+    """Divergences at the full step are mostly harmless where shorter steps are taken too: other checks judge those."""
+    if "divergent" not in events.by_chain:
+        return None
+    limit = namespace(events.counts).where(events.total("_quartered") + events.total("_shortened") > 0, 0.2, 1e-3)
+    found = events.rate("divergent") > limit
+    return Finding.of(found, events.rate("divergent"), events.blame(found, events.by_chain["divergent"]))
 
 
 @check(
-    Events, "{value:.2%} of trajectories diverged even at quarter steps, so a narrow region is being missed. " + _FUNNEL
+    Events,
+    "{value:.0f} trajectories diverged where the density is highest, at one end of the range of {where}. That is the "
+    "neck of a funnel, and the chains do not reach its end. {remedy}",
+)
+def neck(events: Events) -> Finding | None:
+    """A steep tail makes divergences anywhere, or where the density is low. A neck is both narrow and dense."""
+    if (counts := events.by_chain.get("_diverged_high")) is None:
+        return None
+    count, expected = counts.sum(), events.total("_high") * events.rate("divergent")
+    found = (count > 2.5 * expected + 4) & (count > 2e-4 * events.transitions)
+    return Finding.of(found, count, events.blame(found, counts))
+
+
+@check(
+    Events,
+    "{value:.2%} of trajectories diverged even at quarter steps, so a narrow region of {where} is being missed. {remedy}",
 )
 def curvature(events: Events) -> Finding | None:
     """Any chain may make a large energy error in passing. Errors that cluster in the same chains come from a region
@@ -135,10 +155,11 @@ def curvature(events: Events) -> Finding | None:
         return None
     rate = failures.sum() / namespace(failures).maximum(events.total("_quartered"), 2000)
     clustered = (failures.var() > 1.3 * failures.mean()) | (len(failures) < 256)
-    return Finding.of((rate > 0.03) | ((rate > 1e-3) & clustered), rate)
+    found = (rate > 0.03) | ((rate > 1e-3) & clustered)
+    return Finding.of(found, rate, events.blame(found, failures))
 
 
-@check(Events, "The step size collapsed, so trajectories end before they get anywhere. " + _FUNNEL)
+@check(Events, "The step size collapsed, so trajectories end before they get anywhere. {remedy}")
 def step_size(events: Events) -> Finding:
     return Finding.of(events.rate("_truncated") > 0.5)
 
@@ -146,24 +167,23 @@ def step_size(events: Events) -> Finding:
 # Chains that do not move
 
 
-@check(
-    Events,
-    "{value:.0f} chains are stuck: they accepted no move. Check their starts, and let a warm-up tune the kernel, or "
-    "widen the proposal's tails.",
-)
+@check(Events, "{value:.0f} chains are stuck: they accepted no move, and differ most from the rest in {where}. {remedy}")
 def stuck(events: Events) -> Finding:
-    """A chain is stuck if it accepted nothing where the others' rate promised plenty, or if nothing ever moved."""
-    counts, chains = events.counts, events.num_chains
-    flags = (counts.accepted.sum() == 0) & (events.transitions >= 200) & namespace(counts).ones(chains, bool)
+    """A chain is stuck if it accepted nothing where the others' rate promised plenty, or if nothing ever moved.
+
+    Where even the shortest steps are blocked, a few may be in the very tip of a corner, which holds that much mass.
+    """
+    counts, chains, xp = events.counts, events.num_chains, namespace(events.counts)
+    flags = (counts.accepted.sum() == 0) & (events.transitions >= 200) & xp.ones(chains, bool)
     for _, part in counts.innermost():
         flags |= (part.accepted == 0) & (part.accepted.mean() >= 20)
-    return Finding.of(flags.sum() > chains / 2048, flags.sum())
+    found = flags.sum() > chains / xp.where(events.walled, 256, 2048)
+    return Finding.of(found, flags.sum(), events.blame(found, flags))
 
 
 @check(
     LastDraw,
-    "Some entry of {where} has one value in every chain: it never moved. Check that the proposal changes it, and is "
-    "accepted.",
+    "Some entry of {where} has one value in every chain: it never moved. {remedy}",
     counts="leaf",
 )
 def constant(last: LastDraw) -> Finding | None:
@@ -239,10 +259,32 @@ def drift(mixing: Mixing) -> Finding:
     "with lighter tails.",
 )
 def tails(mixing: Mixing) -> Finding | None:
+    """A funnel's latents have heavy tails, which chains that move them in standard units get through."""
     if mixing.floating is None:
         return None
-    far = statistics.lingering(mixing.monitor) * mixing.floating
+    far = statistics.lingering(mixing.monitor) * (mixing.floating & ~mixing.standardized)
     return Finding.of(far.max() > 0.003, far.max(), far.argmax())
+
+
+@check(
+    Events,
+    "The chains that are furthest out in {where} hardly move, so that tail is not explored. Raise num_warmup. {remedy}",
+    Kind.UNSETTLED,
+)
+def slow_tail(events: Events) -> Finding | None:
+    """Where a tail is slower than the run is long, the chains' reach is set by their age, and not by the target.
+
+    The tail is 1 chain in 128. Between walls it is 1 in 16, since the slow tip of a corner reaches no further.
+    """
+    mixing, xp = events.mixing, namespace(events.counts)
+    if mixing.floating is None or events.num_chains < 64:
+        return None
+    times = either(events.walled, lambda walled: statistics.crossing_time(mixing.variances, 16 if walled else 128))
+    # A longer round of burn-in has seen what this segment could only extrapolate.
+    telling = (mixing.monitor.counts.sum() >= 4) & (events.past.watched < events.steps)
+    lag = xp.where(mixing.floating & telling, times / (events.past.age / events.steps + 1), 0)
+    limit = xp.where(events.burning_in, _LAG / 2, _LAG)  # so that the draws do not fail by a hair
+    return Finding.of(lag.max() > limit, lag.max(), lag.argmax())
 
 
 # The warm-up, and modes

@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmc.convergence.monitor import Monitor
-from jaxmc.convergence.statistics import Variances
+from jaxmc.convergence.statistics import Variances, telling_row
 from jaxmc.core.groups import Groups
 from jaxmc.core.space import Space
-from jaxmc.core.tree import PyTree
+from jaxmc.core.tree import PyTree, namespace
 from jaxmc.kernels.info import Info
 
 
@@ -36,6 +36,13 @@ class Resumption:
     num_draws: int
 
 
+class Past(NamedTuple):
+    """What came before a segment, in steps."""
+
+    age: Any  # of the chains, tuning included
+    watched: Any  # the length of the round of burn-in that passed the checks, or 0 if there was none
+
+
 @dataclasses.dataclass(frozen=True)
 class Mixing:
     """The monitor at the end of a segment."""
@@ -44,6 +51,7 @@ class Mixing:
     shared_starts: Groups | None  # the chains that are clones of one pilot
     independent: Groups
     floating: np.ndarray | None  # which rows are floats, if any leaf moves continuously
+    standardized: Any  # whether the kernel moves in other coordinates than the rows
 
     @functools.cached_property
     def variances(self) -> Variances:
@@ -56,6 +64,9 @@ class Events:
 
     counts: Info
     steps: Any
+    mixing: Mixing
+    past: Past
+    burning_in: Any
 
     @functools.cached_property
     def by_chain(self) -> dict[str, Any]:
@@ -73,8 +84,17 @@ class Events:
     def transitions(self) -> Any:
         return self.steps.astype(np.float32) * self.num_chains
 
+    @property
+    def walled(self) -> Any:
+        """Whether the pilots were blocked so often that many steps are shortened."""
+        return self.rate("_shortened") > 0.1
+
     def total(self, name: str) -> Any:
         return self.by_chain[name].sum() if name in self.by_chain else np.float32(0)
+
+    def blame(self, found: Any, trouble: Any) -> Any:
+        """The row that goes with the `trouble` of each chain. Outside a trace, it is sought only if `found`."""
+        return 0 if found is np.False_ else telling_row(self.mixing.variances, trouble.astype(np.float32))
 
     def rate(self, name: str) -> Any:
         return self.total(name) / self.transitions

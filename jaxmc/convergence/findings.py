@@ -41,7 +41,8 @@ class Check:
     """`test(evidence)` gives a `Finding`, or None where it does not apply.
 
     In the `message`, {value} is the finding's value, and {where} the name of its row. That is one of the monitor's
-    "rows", an unconstrained "coordinate" or a "leaf" of the position, as `counts` says.
+    "rows", an unconstrained "coordinate" or a "leaf" of the position, as `counts` says. {remedy} is
+    the advice that suits the kernel.
     """
 
     evidence: type
@@ -72,11 +73,12 @@ class Checks:
         flags = [finding.found for name, finding in findings.items() if self._checks[name].kind & kind]
         return namespace(flags).array(flags, bool).any()
 
-    def sentences(self, findings: Findings, kind: Kind, labels: Mapping[str, Callable[[int], str]]) -> dict[str, str]:
+    def sentences(self, findings: Findings, kind: Kind, labels: Mapping[str, Callable[[int], str]], remedy: str) -> dict[str, str]:
         """The message of each check of that `kind` that found something. `labels` name rows, by what they count."""
         texts = {}
         for name, check in self._checks.items():
             if check.kind & kind and name in findings and (finding := findings[name]).found:
-                text = check.message.format(value=float(finding.value), where=labels[check.counts](int(finding.row)))
+                where = labels[check.counts](int(finding.row))
+                text = check.message.format(value=float(finding.value), where=where, remedy=remedy)
                 texts[name] = text[0].upper() + text[1:]
         return texts

@@ -93,6 +93,11 @@ class Monitor:
         zeros = jnp.zeros((2, len(centre), num_chains), centre.dtype)
         return Monitor(centre, scale, jnp.zeros(2, centre.dtype), (zeros, zeros), zeros, zeros)
 
+    @property
+    def peak(self) -> jax.Array:
+        """A log-density that few draws exceed."""
+        return self.centre[-1] + 1.5 * self.scale[-1]
+
     def observe(self, rows: jax.Array, late: jax.Array) -> "Monitor":
         z = (rows - self.centre[:, None]) / self.scale[:, None]
         size = jnp.log1p(jnp.abs(z))

@@ -101,11 +101,38 @@ def drift(variances: Variances, groups: Groups) -> tuple[jax.Array, jax.Array]:
 def lingering(monitor: Monitor) -> jax.Array:
     """For each row, the share of draws over 15 standard deviations out, if that is a tail in which chains linger.
 
-    It is a tail, and no far mode, if the way there is occupied too. Chains linger if a visit is a tenth of the run.
+    It is a tail, and no far mode, if the way there is occupied too. Chains linger if a visit is a tenth of the run. It
+    is heavy, and not the exponential tail of a log, if the share is over 1%, or some chain spends half the run twice as
+    far out.
     """
     (near, far), seen = monitor.beyond.mean(-1), monitor.counts.sum()
     slow = (seen >= 16) & (_mean_square(monitor.beyond[1]) - far**2 > far * (1 + seen / 10))
-    return far / seen * (slow & (near > 1.5 * far))
+    heavy = namespace(monitor).maximum(monitor.means[0][1], monitor.means[1][1]).max(-1) > math.log1p(30)
+    return far / seen * (slow & (heavy | (far > 0.01 * seen)) & (near > 1.5 * far))
+
+
+def crossing_time(variances: Variances, one_in: int) -> jax.Array:
+    """For each row, the time that the outermost chains would take to wander back to the centre, in segments.
+
+    Those are `one_in` so many on either side, by their means. It is their squared distance over their own variance.
+    """
+    monitor, offsets, xp = variances.monitor, variances.offsets[0], namespace(variances.offsets)
+    seen, count = monitor.counts.sum(), max(offsets.shape[-1] // one_in, 4)
+    within = monitor.squares[0] / seen + monitor.counts.prod() * (variances.change[0] / seen) ** 2
+
+    def time(distance: jax.Array) -> jax.Array:
+        outermost = xp.argpartition(distance, count - 1, -1)[:, :count]
+        squares, spread = (xp.take_along_axis(x, outermost, -1).sum(-1) for x in (distance**2, within))
+        return xp.nan_to_num(squares / spread)
+
+    return xp.maximum(time(offsets), time(-offsets))
+
+
+def telling_row(variances: Variances, trouble: jax.Array) -> jax.Array:
+    """The row, other than the log-density, in which the chains with much `trouble` stand out most from the rest."""
+    xp = namespace(variances.offsets, trouble)
+    lead = xp.sum(variances.offsets[0, :-1] * (trouble - trouble.mean()), -1) / xp.sqrt(variances.variance[0, :-1])
+    return xp.argmax(xp.nan_to_num(xp.abs(lead)))
 
 
 def _mean_square(x: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.target import Target
-from jaxmc.core.tree import pytree, static
+from jaxmc.core.tree import either, pytree, static
 
 MAX_LEVELS = 3
 # The gradient at `(coordinate, chain)` points, of the whole log-density or without its sums over rows of data.
@@ -161,10 +161,3 @@ class Latents:
         for turn in range(count):
             carry = visit(turn, carry)
         return carry
-
-
-def either(flag: Any, fn: Callable[[bool], Any]) -> Any:
-    """`fn(True)` or `fn(False)`, by a flag that may be traced."""
-    if isinstance(flag, jax.Array):
-        return jax.lax.cond(flag, lambda: fn(True), lambda: fn(False))
-    return fn(bool(flag))

@@ -61,6 +61,13 @@ def where(condition: jax.Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
+def either(flag: Any, fn: Callable[[bool], T]) -> T:
+    """`fn(True)` or `fn(False)`, by a flag that may be traced."""
+    if isinstance(flag, jax.Array):
+        return jax.lax.cond(flag, lambda: fn(True), lambda: fn(False))
+    return fn(bool(flag))
+
+
 def take_chains(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[..., index], tree)
 

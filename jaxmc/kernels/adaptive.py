@@ -12,6 +12,7 @@ from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.info import Info
+from jaxmc.random.noise import Noise
 from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.schedule import Phase
 from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size, whitened_differences
@@ -19,6 +20,7 @@ from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size, whitened_dif
 # The most dimensions in which a full covariance is learnt. Gradients tell far more about it than positions do.
 _DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
 _DENSE_ANYWAY = 16  # in which it costs too little to do without, even where no correlation has been seen
+_MOST_SHORTENED, _SHORTEST = 1 / 3, 1 / 256  # the share of steps, and the least factor, which is uniform in its log
 
 
 @pytree
@@ -49,7 +51,9 @@ class Adaptive(Kernel):
     tuner: Tuner | None = None
     fixed: frozenset[str] = static(default=frozenset())
     latents: Latents | None = dataclasses.field(default=None, kw_only=True)  # that the warm-up chose to standardise
+    blocked: Any = dataclasses.field(default=None, kw_only=True)  # the share of the pilots' moves that had no chance
     uses_gradient: ClassVar[bool] = False
+    shortens: ClassVar[bool] = False  # it multiplies its steps by `shortening`
     standardizes: ClassVar[bool] = False  # it reaches the target only by `evaluate`, `start` and `read`
     moves_continuously = True
 
@@ -99,6 +103,20 @@ class Adaptive(Kernel):
         """How `advance` ends, so that tuning sees the new point."""
         return point, info if self.tuner is None else dataclasses.replace(info, evidence=point)
 
+    def shortening(self, noise: Noise) -> Any:
+        """A factor on the step for all chains. Where moves are blocked it is sometimes far under 1, to leave corners."""
+        if self.blocked is None or self.tuner is not None:
+            return 1
+        u, rate = noise["shorten"].resized(1).uniform()[0], jnp.minimum(3 * self.blocked, _MOST_SHORTENED)
+        return jnp.where(u < rate, _SHORTEST ** (1 - u / rate), 1).astype(self.step_size.dtype)
+
+    def with_shortening(self, info: Info, factor: Any) -> Info:
+        return info if self.blocked is None else info.with_events(_shortened=factor < 1)
+
+    def had_no_chance(self, info: Info) -> jax.Array:
+        """Which moves hit a wall, or a rise that is as steep."""
+        return info.acceptance_probability == 0
+
     def traits(self) -> Traits:
         if self.uses_gradient:
             return Traits(tunes=True)
@@ -112,7 +130,9 @@ class Adaptive(Kernel):
         if not metric.dense and "metric" not in self.fixed and 1 < self.dimension <= limit:
             metric = Metric(jnp.diag(metric.factor))
         step_size = jnp.broadcast_to(self.step_size, num_chains)
-        return self._with(step_size=step_size, metric=metric, tuner=Tuner.start(step_size, metric, self.uses_gradient))
+        tuner = Tuner.start(step_size, metric, self.uses_gradient)
+        blocked = jnp.zeros((), jnp.float32) if self.shortens and "step_size" not in self.fixed else None
+        return self._with(step_size=step_size, metric=metric, tuner=tuner, blocked=blocked)
 
     def update(self, info: Info, phase: Phase) -> Self:
         point = info.evidence
@@ -130,7 +150,9 @@ class Adaptive(Kernel):
             step_size = adapt_step_size(step_size, info.acceptance_probability, counted, self.goal(), phase)
         if "metric" not in self.fixed:
             tuner, step_size, metric = tuner.refit(step_size, metric, phase)
-        return self._with(step_size=step_size, metric=metric, tuner=tuner)
+        if (blocked := self.blocked) is not None:
+            blocked = jnp.where(phase.searching, 0, 0.9 * blocked + 0.1 * self.had_no_chance(info).mean(dtype="float32"))
+        return self._with(step_size=step_size, metric=metric, tuner=tuner, blocked=blocked)
 
     def freeze(self) -> Self:
         step_size = self.step_size[0] if "step_size" in self.fixed else jnp.exp(jnp.log(self.step_size).mean())

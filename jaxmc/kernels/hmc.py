@@ -77,8 +77,12 @@ class HMC(Hamiltonian):
         self, noise: Noise, target: Target, state: Point, step: jax.Array, wanted: Any, substeps: jax.Array
     ) -> tuple[Point, Info]:
         count = self.num_steps or jnp.clip(wanted, 1, MAX_STEPS).astype(jnp.int32)
-        point, info = self.trajectory(noise, target, state, step / substeps, count * substeps)
-        return point, self.with_substep_events(info, substeps, truncated=wanted > 2 * count)
+        factor = self.shortening(noise)
+        point, info = self.trajectory(noise, target, state, factor * step / substeps, count * substeps)
+        return point, self.with_substep_events(self.with_shortening(info, factor), substeps, wanted > 2 * count)
+
+    def had_no_chance(self, info: Info) -> jax.Array:
+        return info.events["_wall"]  # substeps see to the rest
 
     def _force(self, target: Target, point: Point) -> jax.Array:
         """An unstable trajectory would run off to absurd values, where a solver gives up with an error.

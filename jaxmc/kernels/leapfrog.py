@@ -41,7 +41,7 @@ class PhasePoint:
 class Hamiltonian(Adaptive):
     target_acceptance: Any = 0.8
     uses_gradient: ClassVar[bool] = True
-    separable = standardizes = True
+    separable = standardizes = shortens = True
 
     def default_step(self, dimension: int) -> float:
         return 0.8 / dimension**0.25

@@ -25,4 +25,6 @@ def mala(step_size: Any = None, *, scale: PyTree = None, target_acceptance: floa
 @pytree
 class MALA(Hamiltonian):
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        return self.trajectory(noise, target, state, self.step_size, 1)
+        factor = self.shortening(noise)
+        point, info = self.trajectory(noise, target, state, factor * self.step_size, 1)
+        return point, self.with_shortening(info, factor)

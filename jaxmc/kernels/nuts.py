@@ -52,7 +52,8 @@ class NUTS(HMC):
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         start, substeps = self.draw_momentum(noise, target, state), self.shared_draws(noise)[2]
-        zero = jnp.zeros_like(state.logdensity)
+        zero, factor = jnp.zeros_like(state.logdensity), self.shortening(noise)
+        max_depth = jnp.where(factor < 1, min(self.max_depth, 2), self.max_depth)  # short steps need not get far
         events = jax.tree.map(jnp.zeros_like, _events(start, start))
         root = Branch(start, state, zero, start.momentum, zero == 0, events, jnp.stack([zero, zero]))
 
@@ -62,7 +63,7 @@ class NUTS(HMC):
             flip, pick = noise["double"].at(depth).uniform((2,))
             tip, tail = where(flip < 0.5, (tail, tree.tip), (tree.tip, tail))
             sign = jnp.where(flip < 0.5, -sign, sign)
-            step = sign * self.step_size / substeps
+            step = sign * factor * self.step_size / substeps
             new, first = self._grow(
                 noise["grow"].at(depth), target, start, dataclasses.replace(tree, tip=tip), depth, step
             )
@@ -75,14 +76,14 @@ class NUTS(HMC):
 
         def growing(carry: Any) -> jax.Array:
             depth, tree, *_ = carry
-            return (depth < self.max_depth) & tree.alive.any()
+            return (depth < max_depth) & tree.alive.any()
 
         _, tree, *_ = jax.lax.while_loop(
             growing, double, (jnp.int32(0), root, start, jnp.ones_like(state.coordinates[0]))
         )
         moved = jnp.any(tree.choice.coordinates != state.coordinates, 0)
-        info = Info(tree.acceptance[0] / tree.acceptance[1], moved, tree.events)
-        return tree.choice, self.with_substep_events(info, substeps, truncated=tree.alive & (self.max_depth >= 10))
+        info = self.with_shortening(Info(tree.acceptance[0] / tree.acceptance[1], moved, tree.events), factor)
+        return tree.choice, self.with_substep_events(info, substeps, truncated=tree.alive & (max_depth >= 10))
 
     def _grow(
         self, noise: Noise, target: Target, start: PhasePoint, tree: Branch, depth: jax.Array, step: jax.Array

@@ -1,5 +1,7 @@
 """Random-walk Metropolis with Gaussian steps."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -27,7 +29,7 @@ def random_walk(scale: PyTree = None) -> Kernel:
 
 @pytree
 class RandomWalk(Adaptive):
-    separable = standardizes = True
+    separable = standardizes = shortens = True
 
     def default_step(self, dimension: int) -> float:
         return 2.38 / dimension**0.5
@@ -36,16 +38,19 @@ class RandomWalk(Adaptive):
         return 0.234 + 0.2 / self.dimension  # Gelman, Roberts and Gilks (1996)
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        return self.reporting(*self._decide(noise, target, state, self._propose(state, self._normal(noise, state))))
+        factor = self.shortening(noise)
+        point, info = self._decide(noise, target, state, self._propose(state, factor, self._normal(noise, state)))
+        return self.reporting(point, self.with_shortening(info, factor))
 
     def couple(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
         """The reflection-maximal coupling (Bou-Rabee et al. 2020), with one accept uniform for both."""
         x, y = map(self.start, targets, values)
-        z, gap = self._normal(noise, x), self.metric.whiten(x.coordinates - y.coordinates) / self.step_size
+        z, factor = self._normal(noise, x), self.shortening(noise)
+        gap = self.metric.whiten(x.coordinates - y.coordinates) / (factor * self.step_size)
         along, squared = jnp.sum(z * gap, 0), jnp.sum(gap**2, 0)
         same = jnp.log(noise["meet"].uniform((), z.dtype)) < -along - squared / 2
-        first = self._propose(x, z)
-        second = jnp.where(same, first, self._propose(y, z - 2 * along / squared * gap))
+        first = self._propose(x, factor, z)
+        second = jnp.where(same, first, self._propose(y, factor, z - 2 * along / squared * gap))
         moved = []
         for target, value, point, proposal in zip(targets, values, (x, y), (first, second), strict=True):
             point, info = self._decide(noise, target, point, proposal)
@@ -55,9 +60,13 @@ class RandomWalk(Adaptive):
     def _normal(self, noise: Noise, state: Point) -> jax.Array:
         return noise["step"].normal((self.dimension,), state.coordinates.dtype)
 
-    def _propose(self, state: Point, z: jax.Array) -> jax.Array:
-        return state.coordinates + self.step_size * self.metric.displace(z)
+    def _propose(self, state: Point, factor: Any, z: jax.Array) -> jax.Array:
+        return state.coordinates + factor * self.step_size * self.metric.displace(z)
 
     def _decide(self, noise: Noise, target: Target, state: Point, proposal: jax.Array) -> tuple[Point, Info]:
         new = self.evaluate(target, proposal)
-        return accept(noise, state, new, new.logdensity, new.logdensity - state.logdensity)
+        point, info = accept(noise, state, new, new.logdensity, new.logdensity - state.logdensity)
+        return point, info if self.tuner is None else info.with_events(_outside=~jnp.isfinite(new.logdensity))
+
+    def had_no_chance(self, info: Info) -> jax.Array:
+        return info.events["_outside"]

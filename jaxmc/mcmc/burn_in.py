@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxmc.convergence.checks import CHECKS
-from jaxmc.convergence.evidence import BurnInEnd
+from jaxmc.convergence.evidence import BurnInEnd, Past
 from jaxmc.convergence.findings import Finding, Findings
 from jaxmc.core.tree import namespace, pytree
 from jaxmc.mcmc.driver import Driver
@@ -27,14 +27,14 @@ class BurnIn:
 
 def burn_in(
     driver: Driver, chains: Chains, tuned: Any, num_warmup: int | None, max_warmup: int | None
-) -> tuple[Chains, Any, Findings]:
-    """The chains after burn-in, the steps of the whole warm-up, and what it has to report, after `tuned` steps."""
+) -> tuple[Chains, Past, Findings]:
+    """The chains after burn-in, the length of the warm-up, and what it has to report, after `tuned` steps."""
     plan = driver.job.plan
     exact, limit = (None if steps is None else steps - tuned for steps in (num_warmup, max_warmup))
 
     def one_round(chains: Chains, burn: BurnIn) -> tuple[Chains, BurnIn]:
         chains = driver.discard(chains, burn)
-        verdict, _ = judge(driver.job, driver.kernel, chains, burn.segment)
+        verdict, _ = judge(driver.job, driver.kernel, chains, burn.segment, Past(tuned + burn.segment.origin, 0))
         xp, spent, length = (
             namespace(burn, verdict, limit),
             burn.segment.origin + burn.segment.length,
@@ -53,7 +53,8 @@ def burn_in(
         first = BurnIn(segment, np.False_, Finding.of(False))
     chains, burn = driver.burn_in(one_round, chains, first)
     steps = tuned + burn.segment.origin
-    return chains, steps, CHECKS.run(BurnInEnd(burn.capped.found, steps, burn.capped.row))
+    past = Past(steps, burn.segment.length // 2 * (~burn.capped.found & (exact is None)))
+    return chains, past, CHECKS.run(BurnInEnd(burn.capped.found, steps, burn.capped.row))
 
 
 def _round(plan: Plan, origin: Any, length: Any) -> Segment:

@@ -1,6 +1,8 @@
 """The main loop: all chains take steps with the frozen kernel, in a round of burn-in or for the draws."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -69,10 +71,17 @@ class Chains:
 
 
 @compiled()
-def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any) -> tuple[Any, Info]:
-    """Compiled on its own so that `allocate` and `advance` share one trace of it."""
-    state, info = kernel.advance(noise, model.target(), state)
-    return state, info.counted()
+def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any, peak: jax.Array) -> tuple[Any, Info]:
+    """Compiled on its own so that `allocate` and `advance` share one trace of it.
+
+    HMC's divergences that start above the height `peak` are counted apart: they come from the neck of a funnel.
+    """
+    target = model.target()
+    new, info = kernel.advance(noise, target, state)
+    if divergent := [part.events["divergent"] > 0 for _, part in info.innermost() if "_quartered" in part.events]:
+        high = kernel.height(target, state) > peak
+        info = info.with_events(_high=high, _diverged_high=high & functools.reduce(operator.or_, divergent))
+    return new, info.counted()
 
 
 @compiled(quick=True, static=(4,))
@@ -82,11 +91,12 @@ def allocate(
     """The chains in `state` with nothing gathered yet, and unless only moments are kept, a buffer for their draws."""
     count = count_chains(state)
     noise = Noise.of(jnp.zeros(2, jnp.uint32), count, np.int32(0), job.model.tiling.shards).at(0)
-    counts = jax.tree.map(jnp.zeros_like, jax.eval_shape(_transition, job.model, kernel, noise, state)[1])
+    monitor = Monitor.empty(count, *calibration)
+    counts = jax.tree.map(jnp.zeros_like, jax.eval_shape(_transition, job.model, kernel, noise, state, monitor.peak)[1])
     moments, buffer = (
         (RunningMoments.empty(job, count), None) if job.streaming else (None, DrawBuffer.empty(job, *buffer_shape))
     )
-    return shard_chains((Chains(state, counts, Monitor.empty(count, *calibration), moments), buffer), job.plan.mesh)
+    return shard_chains((Chains(state, counts, monitor, moments), buffer), job.plan.mesh)
 
 
 @compiled(donate=(2, 3))
@@ -106,7 +116,7 @@ def advance(
     """
     target, mesh, count = job.model.target(), job.plan.mesh, count_chains(chains.counts)
     noise = Noise.of(key_bits, count, first_chain, target.tiling.shards).at(segment.stream)
-    period = segment.thin * segment.stride
+    period, peak = segment.thin * segment.stride, chains.monitor.peak
 
     def reset(chains: Chains) -> Chains:
         monitor = Monitor.empty(count, chains.monitor.centre, chains.monitor.scale)
@@ -114,7 +124,7 @@ def advance(
 
     def step(number: jax.Array, carry: tuple[Any, Info]) -> tuple[Any, Info]:
         state, counts = carry
-        state, new = _transition(job.model, kernel, noise.at(segment.origin + number), state)
+        state, new = _transition(job.model, kernel, noise.at(segment.origin + number), state, peak)
         return state, jax.tree.map(jnp.add, counts, new)
 
     def to_draw(index: Any, span: _Span, whole: Any, carry: Any) -> Any:

@@ -12,7 +12,9 @@ from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import Draws
 from jaxmc.convergence.checks import CHECKS
+from jaxmc.convergence.evidence import Past
 from jaxmc.convergence.findings import Finding, Findings, Kind
+from jaxmc.convergence.remedy import remedy
 from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.devices import to_device
 from jaxmc.core.layout import Layout
@@ -38,12 +40,13 @@ class History:
     """What a run carries over from its warm-up, and into `resume`."""
 
     key_bits: jax.Array
-    num_warmup: Any
+    warmup: Past
     steps: Any  # since the warm-up
     calibration: Any
     findings: Findings
     thin: int = static()
     undispersed: tuple[str, ...] = static()  # the leaves that had the same start in every chain
+    standardize: bool = static()
 
     def after(self, steps: Any, wrong: Any) -> "History":
         broken = dataclasses.replace(self.findings["broken"], found=self.findings["broken"].found | wrong)
@@ -106,7 +109,7 @@ class Run:
     @property
     def num_warmup(self) -> Any:
         """The steps of tuning and burn-in that were used."""
-        return self.history.num_warmup
+        return self.history.warmup.age
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -154,6 +157,12 @@ class Run:
     def summary(self) -> Summary:
         """A table of each entry's mean, sd, quantiles, error bar, ESS and R-hat, and then any problems in words."""
         problems, notes = list(self.problems.values()), list(self._say(Kind.NOTE).values())
+        if (latents := getattr(self.kernel, "latents", None)) is not None and latents.members.any():
+            leaves = dict.fromkeys(map(self.job.model.space.leaf_of, np.flatnonzero(latents.members)))
+            notes.append(
+                f"The warm-up found a hierarchy, and the chains moved {latents.members.sum():,} latents, in "
+                f"{', '.join(map(repr, list(leaves)[:10]))}, in standard units. standardize=False switches that off."
+            )
         if self.history.undispersed:
             names = ", ".join(f"'{name}'" for name in self.history.undispersed[:10])
             notes.append(
@@ -226,7 +235,8 @@ class Run:
             "coordinate": job.monitored_position.label,
             "leaf": lambda i: f"'{job.model.space.layout.names[i]}'",
         }
-        return CHECKS.sentences(self._single("A report").findings, kind, labels)
+        findings = self._single("A report").findings
+        return CHECKS.sentences(findings, kind, labels, remedy(self.kernel, self.num_warmup > 0, self.history.standardize))
 
 
 @compiled(quick=True, static=(1,))

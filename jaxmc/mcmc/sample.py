@@ -12,7 +12,7 @@ from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.tracers import is_traced
 from jaxmc.convergence.checks import CHECKS
-from jaxmc.convergence.evidence import Resumption
+from jaxmc.convergence.evidence import Past, Resumption
 from jaxmc.convergence.findings import Finding
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.devices import to_host
@@ -127,16 +127,16 @@ def sample(
         elif num_warmup != 0:
             pilots = driver.tune(pilots)
         kernel, state, calibration, findings = warmup.clone(job, pilots)
-        chains, steps = driver.allocate(kernel, state, calibration), np.int32(0)
+        chains, past = driver.allocate(kernel, state, calibration), Past(np.int32(0), np.int32(0))
 
         # Burn in
         if pilots.schedule is not None:
-            chains, steps, capped = burn_in(driver, chains, _known(pilots.schedule.step), num_warmup, max_warmup)
+            chains, past, capped = burn_in(driver, chains, _known(pilots.schedule.step), num_warmup, max_warmup)
             findings = _known(findings) | capped
 
         # Draw, and judge
         findings |= {"broken": Finding.of(broken)} | CHECKS.run(Resumption(False, num_draws))
-        history = History(key_bits, steps, np.int32(0), calibration, findings, thin, starts.undispersed)
+        history = History(key_bits, past, np.int32(0), calibration, findings, thin, starts.undispersed, bool(standardize))
         return _draw_and_judge(driver, live, causes, chains, history)
 
 
@@ -169,9 +169,10 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
 
 def _draw_and_judge(driver: Driver, live: Job, causes: Any, chains: Chains, history: History) -> Run:
     job, kernel, num_draws = driver.job, driver.kernel, driver.num_draws
-    segment = Segment.for_draws(_known(history.steps), num_draws, history.thin, job.plan.padded_chains)
+    steps, (age, watched) = _known((history.steps, history.warmup))
+    segment = Segment.for_draws(steps, num_draws, history.thin, job.plan.padded_chains)
     chains, packs = driver.draw(chains, segment)
-    verdict, last = judge(job, kernel, chains, segment)
+    verdict, last = judge(job, kernel, chains, segment, Past(age + steps, watched))
     if happened(verdict.findings["broken"].found):
         names = [name for name, part in chains.counts.innermost() if happened(part.invalid().any())]
         raise ValueError(

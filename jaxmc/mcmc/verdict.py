@@ -9,7 +9,7 @@ import numpy as np
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
 from jaxmc.convergence.checks import CHECKS
-from jaxmc.convergence.evidence import Events, LastDraw, Mixing
+from jaxmc.convergence.evidence import Events, LastDraw, Mixing, Past
 from jaxmc.convergence.findings import Findings, Kind
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.devices import to_host
@@ -17,7 +17,7 @@ from jaxmc.core.tree import PyTree, chains_first, namespace, pytree
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
 from jaxmc.mcmc.job import Job
-from jaxmc.mcmc.loop import Chains, Segment
+from jaxmc.mcmc.loop import BURN_IN, Chains, Segment
 from jaxmc.mcmc.sharding import shard
 
 _SMALL = 2**21  # scores in a monitor, up to which NumPy is done before JAX has compiled
@@ -34,10 +34,11 @@ class Verdict:
     chain_rates: dict[str, jax.Array]
 
 
-def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment) -> tuple[Verdict, PyTree]:
+def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past) -> tuple[Verdict, PyTree]:
     """The verdict, and the last positions. Outside a trace the verdict is in NumPy."""
     last, findings, cost = _check_last_draw(job, kernel, chains.state)
-    inputs = chains.monitor, chains.counts, findings, cost, segment.length
+    latents = getattr(kernel, "latents", None)
+    inputs = chains.monitor, chains.counts, findings, cost, segment, past, 0 if latents is None else latents.found.depth
     if is_traced(inputs):
         return _decide(job, *inputs), last
     if chains.monitor.squares.size > _SMALL:
@@ -55,13 +56,16 @@ def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Find
     return chains_first(value), *shard((findings, jnp.asarray(traits.cost(), jnp.float32)), plan.mesh, None)
 
 
-def _decide(job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, steps: Any) -> Verdict:
-    plan, events = job.plan, Events(counts, steps)
+def _decide(job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, segment: Segment, past: Past, depth: Any) -> Verdict:
+    plan, steps = job.plan, segment.length
     floating = job.monitored.floating if plan.continuous else None
-    mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating)
+    mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, namespace(depth).asarray(depth > 0))
+    events = Events(counts, steps, mixing, past, segment.stream == BURN_IN)
     findings = findings | CHECKS.run(mixing) | CHECKS.run(events)
     apart = findings["groups" if plan.num_groups else "chains"]
-    row = namespace(apart).where(apart.found, apart.row, findings["drift"].row)
+    row = findings.get("slow_tail", apart).row
+    for finding in (findings["drift"], apart):
+        row = namespace(finding).where(finding.found, finding.row, row)
     totals = {"acceptance_rate": counts.accepted, "divergence_rate": events.by_chain.get("divergent")}
     rates = {name: (total / steps).astype("float32") for name, total in totals.items() if total is not None}
     unsettled, hopeless = (CHECKS.any_found(findings, kind) for kind in (Kind.UNSETTLED, Kind.HOPELESS))

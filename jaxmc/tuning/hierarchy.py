@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmc.core.latents import MAX_LEVELS, Gradient, Latents, Level, Usage, either
-from jaxmc.core.tree import namespace
+from jaxmc.core.latents import MAX_LEVELS, Gradient, Latents, Level, Usage
+from jaxmc.core.tree import either, namespace
 
 MAX_SIZE = 4096  # coordinates, since a few matrices of that many squared are held
 
