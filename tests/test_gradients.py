@@ -37,7 +37,7 @@ def third_moment(name):
     return lambda mu: SAMPLERS[name](lambda x: normal(x - mu), 0.0, WIDE).expectation(lambda x: x**3)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * (name == "mcmc")) for name in SAMPLERS])
+@pytest.mark.parametrize("name", SAMPLERS)
 def test_the_first_two_derivatives_of_a_third_moment(name, unoptimised):
     assert_covers(jaxmc.gradient(third_moment(name))(1.0), 6, 0.3)
     assert_covers(jaxmc.gradient(jaxmc.gradient(third_moment(name)))(1.0), 6, 0.6)

@@ -3,8 +3,6 @@ import re
 import subprocess
 import sys
 
-import pytest
-
 from jaxmc.extend import Kernel
 from tests.helpers import ROOT
 
@@ -46,7 +44,6 @@ def test_the_kernel_contract_is_small():
     assert len([name for name, x in vars(Kernel).items() if callable(x) and not name.startswith("_")]) == 13
 
 
-@pytest.mark.core
 def test_importing_loads_no_extra_changes_no_setting_and_starts_no_backend():
     code = """
 import sys, jax

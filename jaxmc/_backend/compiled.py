@@ -3,36 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 
-from jaxmc._backend.lapack import without_blocking
 from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.switch import is_plain
 from jaxmc._backend.tracers import is_traced, platform, staging
 
-P = ParamSpec("P")
-R = TypeVar("R")
 Options = tuple[tuple[str, Any], ...]
 
 FAST_CODE: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 if jax.__version_info__ < (0, 13):  # a library call for each small sum costs more than it saves
     FAST_CODE["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 QUICK_COMPILATION: dict[str, Any] = {"xla_backend_optimization_level": 1}
-if jax.__version_info__ < (0, 11):  # its older emitters compile twice as fast, and best in few pieces
-    QUICK_COMPILATION |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
-def compiled(**settings: Any) -> "Callable[[Callable[P, R]], Compiled[P, R]]":
+def compiled[**P, R](**settings: Any) -> "Callable[[Callable[P, R]], Compiled[P, R]]":
     """A decorator that makes a function `Compiled`."""
     return lambda fn: Compiled(fn, **settings)
 
 
 @dataclasses.dataclass(frozen=True)
-class Compiled(Generic[P, R]):
+class Compiled[**P, R]:
     """A function of pytrees, which takes its arguments by position.
 
     Attributes:
@@ -61,11 +56,11 @@ class Compiled(Generic[P, R]):
         # Only an outermost jit may have compiler options.
         inner = is_traced(leaves) or staging()
         if inner or is_plain() or platform(leaves) != "cpu":
-            return _jitted(self.fn, key, (), self.static, (), inner)
+            return _jitted(self.fn, key, (), self.static, ())
         quick = self.quick(*args) if callable(self.quick) else self.quick
         options = FAST_CODE | (QUICK_COMPILATION if quick else {}) | (_ONE_CORE if self.one_core else {})
         options |= _UNOPTIMISED if self.tiny(*args) else {}
-        return _jitted(self.fn, key, tuple(filter(_is_accepted, options.items())), self.static, self.donate, False)
+        return _jitted(self.fn, key, tuple(filter(_is_accepted, options.items())), self.static, self.donate)
 
 
 @functools.cache
@@ -79,7 +74,7 @@ def _is_accepted(option: tuple[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=128)
-def _jitted(fn: Any, key: Any, options: Options, static: tuple[int, ...], donate: tuple[int, ...], inner: bool) -> Any:
+def _jitted(fn: Any, key: Any, options: Options, static: tuple[int, ...], donate: tuple[int, ...]) -> Any:
     """One `jit` for each `key`, of a fresh function, so that evicting it frees its executables.
 
     A loop over targets that differ in a Python number would otherwise exhaust the process's memory maps.
@@ -87,9 +82,6 @@ def _jitted(fn: Any, key: Any, options: Options, static: tuple[int, ...], donate
 
     @functools.wraps(fn)
     def fresh(*args: Any) -> Any:
-        def with_static(*traced: Any) -> Any:
-            return fn(*(args[i] if i in static else x for i, x in enumerate(traced)))
-
-        return without_blocking(with_static, tuple(None if i in static else x for i, x in enumerate(args)), inner)
+        return fn(*args)
 
     return jax.jit(fresh, static_argnums=static, donate_argnums=donate, compiler_options=dict(options) or None)

@@ -1,7 +1,5 @@
 """The operations that jaxmc's speed-ups are known to be safe for. Any other is left to plain `vmap` and `jit`."""
 
-from jaxmc._backend.lapack import LAPACK
-
 _ARITHMETIC = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
     ceil clamp clz complex conj cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma
@@ -20,6 +18,10 @@ _REDUCTIONS = """
     reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_window reduce_window_max reduce_window_min
     reduce_window_sum reduce_xor select_and_gather_add select_and_scatter_add
 """
+_LINEAR_ALGEBRA = """
+    cholesky eig eigh geqp3 geqrf hessenberg householder_product lu lu_pivots_to_permutation ormqr qr schur svd
+    triangular_solve tridiagonal tridiagonal_solve
+"""
 _RANDOM = """
     random_bits random_clone random_fold_in random_gamma random_seed random_split random_unwrap random_wrap threefry2x32
 """
@@ -29,11 +31,10 @@ _CONTROL = """
     optimization_barrier platform_index remat2 scan stop_gradient while xla_metadata_value
 """
 
-# Several threads may run these at once. LAPACK's are safe only because `without_blocking` cuts them up.
-THREAD_SAFE = LAPACK | {
+# Several threads may run these at once.
+THREAD_SAFE = {
     "custom_vmap_call",
-    "lu_pivots_to_permutation",
-    *f"{_ARITHMETIC} {_ARRAYS} {_REDUCTIONS} {_RANDOM} {_CONTROL}".split(),
+    *f"{_ARITHMETIC} {_ARRAYS} {_REDUCTIONS} {_LINEAR_ALGEBRA} {_RANDOM} {_CONTROL}".split(),
 }
 
 # These are pure, and give the same values whichever of their operands have a chain axis.

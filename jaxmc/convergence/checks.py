@@ -167,7 +167,9 @@ def step_size(events: Events) -> Finding:
 # Chains that do not move
 
 
-@check(Events, "{value:.0f} chains are stuck: they accepted no move, and differ most from the rest in {where}. {remedy}")
+@check(
+    Events, "{value:.0f} chains are stuck: they accepted no move, and differ most from the rest in {where}. {remedy}"
+)
 def stuck(events: Events) -> Finding:
     """A chain is stuck if it accepted nothing where the others' rate promised plenty, or if nothing ever moved.
 

@@ -11,7 +11,7 @@ from jaxmc.convergence.monitor import Monitor
 from jaxmc.convergence.statistics import Variances, telling_row
 from jaxmc.core.groups import Groups
 from jaxmc.core.space import Space
-from jaxmc.core.tree import PyTree, namespace
+from jaxmc.core.tree import PyTree
 from jaxmc.kernels.info import Info
 
 

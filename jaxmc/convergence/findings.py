@@ -73,7 +73,9 @@ class Checks:
         flags = [finding.found for name, finding in findings.items() if self._checks[name].kind & kind]
         return namespace(flags).array(flags, bool).any()
 
-    def sentences(self, findings: Findings, kind: Kind, labels: Mapping[str, Callable[[int], str]], remedy: str) -> dict[str, str]:
+    def sentences(
+        self, findings: Findings, kind: Kind, labels: Mapping[str, Callable[[int], str]], remedy: str
+    ) -> dict[str, str]:
         """The message of each check of that `kind` that found something. `labels` name rows, by what they count."""
         texts = {}
         for name, check in self._checks.items():

@@ -28,7 +28,7 @@ def to_arviz(run: Any) -> Any:
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(More chains|chain dimension to be longer)")
-        data = arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+        data = arviz.from_dict(groups)
     data.posterior.attrs.update(inference_library="jaxmc", converged=int(run.converged), num_warmup=int(run.num_warmup))
     return data
 

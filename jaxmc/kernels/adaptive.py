@@ -151,7 +151,9 @@ class Adaptive(Kernel):
         if "metric" not in self.fixed:
             tuner, step_size, metric = tuner.refit(step_size, metric, phase)
         if (blocked := self.blocked) is not None:
-            blocked = jnp.where(phase.searching, 0, 0.9 * blocked + 0.1 * self.had_no_chance(info).mean(dtype="float32"))
+            blocked = jnp.where(
+                phase.searching, 0, 0.9 * blocked + 0.1 * self.had_no_chance(info).mean(dtype="float32")
+            )
         return self._with(step_size=step_size, metric=metric, tuner=tuner, blocked=blocked)
 
     def freeze(self) -> Self:

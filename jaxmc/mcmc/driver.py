@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxmc._backend.thread_pool import Step
 from jaxmc.checkpoint.checkpoint import Checkpoint
-from jaxmc.core.latents import Latents
 from jaxmc.core.devices import to_host
+from jaxmc.core.latents import Latents
 from jaxmc.core.tree import T, where
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc import loop, standardize, warmup
@@ -50,7 +50,9 @@ class TracedDriver:
 
         def look(pilots: Any) -> Pilots:
             latents, state = standardize.examine(job, pilots.state.coordinates)
-            again = standardize.start_again(job, dataclasses.replace(kernel, latents=latents), state, pilots.schedule, times)
+            again = standardize.start_again(
+                job, dataclasses.replace(kernel, latents=latents), state, pilots.schedule, times
+            )
             return where(latents.found.depth > 0, again, pilots)
 
         def turn(number: jax.Array, pilots: Pilots) -> Pilots:  # in a loop, so that `tune` is compiled once
@@ -120,7 +122,9 @@ class HostDriver:
         if not latents.found.depth:
             return self._finish_tuning("pilots", pilots)
         self._stage_ended(latents=latents)
-        pilots = standardize.start_again(job, dataclasses.replace(kernel, latents=latents.settled()), state, pilots.schedule, times)
+        pilots = standardize.start_again(
+            job, dataclasses.replace(kernel, latents=latents.settled()), state, pilots.schedule, times
+        )
         return self._finish_tuning("standardized", self._restore("standardized", pilots))
 
     def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
@@ -178,7 +182,9 @@ class HostDriver:
         step = int(pilots.schedule.step)
         while to_host(pilots.schedule).goes_on(until, refine):
             stop = np.int32(min(step + self.pacer.budget, until))
-            pilots = self.pacer.time("tuning", functools.partial(warmup.tune, self.job, pilots, self.key_bits, stop, refine))
+            pilots = self.pacer.time(
+                "tuning", functools.partial(warmup.tune, self.job, pilots, self.key_bits, stop, refine)
+            )
             before, step = step, int(pilots.schedule.step)
             self.pacer.did(step - before, step, None)
             self._save(**{part: pilots})

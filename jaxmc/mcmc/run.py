@@ -176,7 +176,7 @@ class Run:
         return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes)
 
     def to_arviz(self) -> Any:
-        """An `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x."""
+        """The draws and their statistics, as ArviZ's `DataTree`."""
         from jaxmc.interop.arviz import to_arviz
 
         return to_arviz(self._single("to_arviz"))
@@ -236,7 +236,9 @@ class Run:
             "leaf": lambda i: f"'{job.model.space.layout.names[i]}'",
         }
         findings = self._single("A report").findings
-        return CHECKS.sentences(findings, kind, labels, remedy(self.kernel, self.num_warmup > 0, self.history.standardize))
+        return CHECKS.sentences(
+            findings, kind, labels, remedy(self.kernel, self.num_warmup > 0, self.history.standardize)
+        )
 
 
 @compiled(quick=True, static=(1,))

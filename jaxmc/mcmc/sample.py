@@ -136,7 +136,9 @@ def sample(
 
         # Draw, and judge
         findings |= {"broken": Finding.of(broken)} | CHECKS.run(Resumption(False, num_draws))
-        history = History(key_bits, past, np.int32(0), calibration, findings, thin, starts.undispersed, bool(standardize))
+        history = History(
+            key_bits, past, np.int32(0), calibration, findings, thin, starts.undispersed, bool(standardize)
+        )
         return _draw_and_judge(driver, live, causes, chains, history)
 
 

@@ -4,14 +4,12 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
-from jaxmc.core.latents import Latents, Usage
 from jaxmc.core.devices import to_host
-from jaxmc.tuning.metric import misfit
+from jaxmc.core.latents import Latents, Usage
 from jaxmc.core.target import Model
 from jaxmc.core.tree import namespace
 from jaxmc.kernels.adaptive import Adaptive, Point
@@ -19,6 +17,7 @@ from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.warmup import Pilots, rows
 from jaxmc.tuning.hierarchy import MAX_SIZE, Spread, find_latents
+from jaxmc.tuning.metric import misfit
 from jaxmc.tuning.schedule import Schedule
 
 # By how much the forces on the scales must shrink. Following the sums over rows makes a step about five times as dear.
@@ -67,10 +66,10 @@ def examine(job: Job, x: jax.Array) -> tuple[Latents, Point | None]:
         latents, point = _calibrate(model, latents if traced else latents.settled(), x)
         xp = namespace(x)
         before, after = (
-            xp.sum(xp.where(scales, xp.abs(xp.asarray(g)).mean(-1) * spread.sd, 0) ** 2) for g in (plain, point.gradient)
+            xp.sum(xp.where(scales, xp.abs(xp.asarray(g)).mean(-1) * spread.sd, 0) ** 2)
+            for g in (plain, point.gradient)
         )
         pays = before > xp.where(latents.found.rows, _GAIN_WITH_ROWS, _GAIN) ** 2 * after
-        if DEBUG: print("levels",latents.found,np.asarray(latents.levels.members).sum(1),np.asarray(latents.levels.parents).sum(1),scales.sum(),before**.5,after**.5)
         independent = np.False_ if traced else _nearly_independent(*to_host((latents, point)))
         found = Usage(xp.where(pays, latents.found.depth, 0), latents.found.rows, independent)
         return dataclasses.replace(latents, found=found, known=None), point
@@ -80,10 +79,10 @@ def _nearly_independent(latents: Latents, point: Point) -> Any:
     """Whether no correlation is left that is worth a dense metric. A skewed parent is judged by its values alone."""
     parents = latents.levels.parents.any(0)
     correlations = np.triu(np.atleast_2d(np.corrcoef(point.coordinates[parents])), 1)
-    if DEBUG: print(np.abs(correlations).max(), misfit(point.coordinates, point.gradient)[~parents].max())
-    return (np.abs(correlations) < _CORRELATED).all() & (misfit(point.coordinates, point.gradient) < _CORRELATED)[~parents].all()
+    return (np.abs(correlations) < _CORRELATED).all() & (misfit(point.coordinates, point.gradient) < _CORRELATED)[
+        ~parents
+    ].all()
 
-DEBUG=False
 
 def _in_batches(model: Model, points: Any, rows: bool) -> Any:
     """The gradient at any number of points, from one compiled program."""

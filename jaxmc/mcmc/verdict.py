@@ -56,10 +56,14 @@ def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Find
     return chains_first(value), *shard((findings, jnp.asarray(traits.cost(), jnp.float32)), plan.mesh, None)
 
 
-def _decide(job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, segment: Segment, past: Past, depth: Any) -> Verdict:
+def _decide(
+    job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, segment: Segment, past: Past, depth: Any
+) -> Verdict:
     plan, steps = job.plan, segment.length
     floating = job.monitored.floating if plan.continuous else None
-    mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, namespace(depth).asarray(depth > 0))
+    mixing = Mixing(
+        monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, namespace(depth).asarray(depth > 0)
+    )
     events = Events(counts, steps, mixing, past, segment.stream == BURN_IN)
     findings = findings | CHECKS.run(mixing) | CHECKS.run(events)
     apart = findings["groups" if plan.num_groups else "chains"]

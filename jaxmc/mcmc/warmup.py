@@ -13,8 +13,8 @@ from jaxmc.convergence.evidence import Tuning
 from jaxmc.convergence.findings import Findings
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.layout import stack_rows
-from jaxmc.kernels.adaptive import Point
 from jaxmc.core.tree import PyTree, pytree, take_chains
+from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.base import Kernel, Traits
 from jaxmc.kernels.combinator import log_volume
 from jaxmc.kernels.hmc_warmup import HMCWarmup

@@ -11,7 +11,6 @@ from jaxmc.core.traced import trace
 from tests.backend.targets import TARGETS
 from tests.helpers import assert_covers, key, normal
 
-pytestmark = pytest.mark.core
 POINTS = np.random.default_rng(1).normal(size=(3, 40)).astype(np.float32)
 
 

@@ -4,7 +4,6 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxmc
 from jaxmc._backend import compiled
@@ -12,8 +11,6 @@ from jaxmc._backend.jaxprs import primitives
 from jaxmc._backend.switch import plain
 from jaxmc.core.traced import trace
 from tests.helpers import key, normal, short
-
-pytestmark = pytest.mark.core
 
 
 def options_used(monkeypatch):

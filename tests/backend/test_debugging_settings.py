@@ -10,7 +10,6 @@ from jaxmc import constraints
 from jaxmc import distributions as dist
 from tests.helpers import assert_covers, key, normal
 
-pytestmark = pytest.mark.core
 WIDE = dist.StudentT(4.0, jnp.ones(2))
 
 

@@ -31,7 +31,7 @@ def threads(monkeypatch):
 
 
 @pytest.mark.as_users
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * ("short" in name)) for name in CALLS])
+@pytest.mark.parametrize("name", CALLS)
 def test_blocks_give_every_value_that_the_plain_path_gives(name, threads, monkeypatch):
     """Rounding could turn a decision about once in 10^6, and the key is one under which it does not."""
     *call, options = CALLS[name]
@@ -106,7 +106,6 @@ def test_python_that_a_target_calls_sees_all_chains_at_once(place):
     assert sizes == {512}
 
 
-@pytest.mark.core
 def test_a_mesh_of_one_device_is_no_obstacle():
     mesh, walk = jax.make_mesh((1,), ("rows",)), jaxmc.random_walk()
     data = jax.device_put(np.ones(2, np.float32), jax.NamedSharding(mesh, jax.P("rows")))

@@ -9,7 +9,6 @@ from jaxmc._backend.fingerprint import has_own_rules
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import trace
 
-pytestmark = pytest.mark.core
 DATA = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)
 
 

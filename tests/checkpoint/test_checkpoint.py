@@ -35,7 +35,6 @@ def outcome(run):
     return run.moments if run.job.streaming else run.draws, run.acceptance_rate, run.num_warmup, run.converged
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("record", [None, jaxmc.moments()], ids=["draws", "moments"])
 def test_interrupted_again_and_again_it_equals_the_unbroken_run(record, tmp_path, monkeypatch, saving_often):
     whole, write, calls, stops = sample(None, record=record), archive.Archive.write, [], []
@@ -131,7 +130,6 @@ def test_a_checkpoint_under_jit_or_in_no_folder_is_refused(tmp_path):
         sample(tmp_path / "missing" / "run")
 
 
-@pytest.mark.core
 def test_a_version_1_file_opens_whole_and_goes_on(tmp_path):
     """The fixture is `sample` above, with the default kernel, stopped part of the way through its draws."""
     path = shutil.copy(ROOT / "tests/checkpoint/version-1.checkpoint", tmp_path)

@@ -14,9 +14,7 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize("stage", version_1.STAGES)
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.core] * (name in ("nuts", "own"))) for name in version_1.CALLS]
-)
+@pytest.mark.parametrize("name", version_1.CALLS)
 def test_every_array_is_restored_and_the_run_goes_on(name, stage, tmp_path, monkeypatch):
     with zipfile.ZipFile(ROOT / "tests/checkpoint/version-1.zip") as files:
         path = files.extract(f"{name}/{stage}", tmp_path)

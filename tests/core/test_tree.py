@@ -1,13 +1,10 @@
 import itertools
 
 import jax
-import pytest
 
 from jaxmc import constraints
 from jaxmc import distributions as dist
 from jaxmc.extend import pytree, static
-
-pytestmark = pytest.mark.core
 
 
 def test_no_two_classes_have_equal_tree_definitions():

@@ -7,7 +7,6 @@ from scipy import signal, stats
 from jaxmc import diagnostics
 from jaxmc.diagnostics.ranks import normal_scores
 
-pytestmark = pytest.mark.core
 rng = np.random.default_rng(0)
 SERIES = {
     "correlated": signal.lfilter([1], [1, -0.8], rng.normal(size=(4, 600))),

@@ -25,7 +25,6 @@ def test_error_bars_cover(method):
     assert np.mean(found.reliable) > 0.95
 
 
-@pytest.mark.core
 def test_the_default_does_well_on_a_peak_and_on_a_smooth_integrand():
     peak = jaxmc.integrate(
         key(), lambda x: (100 / np.pi) ** 4 * jnp.exp(-100 * jnp.sum((x - 0.5) ** 2)), jnp.zeros(8), 1.0, 10**6

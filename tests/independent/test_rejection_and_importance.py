@@ -13,7 +13,6 @@ from tests.helpers import assert_covers, coverage, key, normal, quietly
 LOG_Z = np.log(2 * np.pi) / 2
 
 
-@pytest.mark.core
 def test_rejection_finds_its_bound_and_draws_exactly():
     result = jaxmc.rejection_sample(key(), normal, dist.StudentT(1.0), 10**6)
     assert result.draws.shape == (10**6,)
@@ -77,7 +76,6 @@ def test_error_bars_cover():
         assert 0.89 <= coverage(estimate, truth) <= 0.99 and np.mean(estimate.reliable) > 0.97
 
 
-@pytest.mark.core
 def test_self_normalising_a_rare_event_warns_and_names_the_option():
     result = jaxmc.importance_sample(key(), dist.Normal().log_prob, dist.Normal(5.0), 100_000)
     assert_covers(result.expectation(lambda x: x > 5, self_normalize=False), stats.norm.sf(5), 3e-9)

@@ -20,7 +20,6 @@ def run():
     )
 
 
-@pytest.mark.core
 def test_to_arviz(run):
     data = run.to_arviz()
     np.testing.assert_array_equal(data.posterior["a"], run.draws["a"])

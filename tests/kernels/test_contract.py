@@ -52,10 +52,7 @@ def test_leaves_the_target_invariant(name):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=[pytest.mark.core] * (name in ("hmc", "gibbs of conditionals", "chromatic")))
-        for name in ZOO
-    ],
+    ZOO,
 )
 def test_converges_from_afar_and_keeps_dtypes(name):
     kernel, problem = ZOO[name]

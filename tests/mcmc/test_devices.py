@@ -12,7 +12,6 @@ from jaxmc._backend.jaxprs import primitives
 from tests.helpers import finish, key, normal, short, spawn
 
 
-@pytest.mark.core
 def test_four_devices():
     assert "passed" in finish(spawn("mcmc/on_devices.py"))
 

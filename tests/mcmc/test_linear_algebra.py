@@ -10,7 +10,7 @@ from jaxmc import constraints
 from jaxmc import distributions as dist
 from tests.helpers import key, normal
 
-pytestmark = [pytest.mark.core, pytest.mark.as_users]
+pytestmark = pytest.mark.as_users
 
 
 def test_a_latent_gaussian_process():

@@ -18,7 +18,6 @@ def shifted(x, mean):
     return normal(x - mean)
 
 
-@pytest.mark.core
 def test_vmap_over_keys_and_data_gives_honest_error_bars_and_few_false_alarms():
     means = np.random.default_rng(0).normal(size=(300, 1)).astype(np.float32)
     sample = jax.jit(
@@ -47,7 +46,6 @@ def test_few_chains_have_honest_error_bars_too():
     assert 0.9 <= coverage(estimates, 0, 1.96) <= 0.99 and np.mean(~converged) < 0.01
 
 
-@pytest.mark.core
 def test_jit_gives_the_eager_draws_and_a_closed_over_tracer_becomes_a_leaf():
     def sample(mean):
         return short(key(), lambda x: shifted(x, mean), 0.0, walk)
@@ -57,7 +55,6 @@ def test_jit_gives_the_eager_draws_and_a_closed_over_tracer_becomes_a_leaf():
     np.testing.assert_allclose(run.expectation().value, run.draws.mean(), rtol=1e-5)
 
 
-@pytest.mark.core
 def test_new_args_compile_nothing_and_a_changed_global_is_never_stale(compilations):
     state = {"array": np.zeros(1, np.float32), "number": 0.0}
 
@@ -82,7 +79,6 @@ def test_new_args_compile_nothing_and_a_changed_global_is_never_stale(compilatio
     assert mean(2.0) == 9
 
 
-@pytest.mark.core
 def test_thinning_progress_and_resuming_keep_the_stream(capsys):
     def sample(**options):
         return quietly(jaxmc.sample, key(), normal, jnp.zeros(2), num_chains=100, **options)
@@ -125,7 +121,6 @@ def test_every_form_of_init_starts_exactly_there_as_floats(init):
     assert not run.converged and "R-hat is NaN" in str(run.summary()) and "ESS is NaN" in str(run.summary())
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(("dtype", "kernel"), [(np.float32, jaxmc.hmc()), (np.float64, jaxmc.nuts())])
 def test_dtypes_are_kept_with_x64_on(dtype, kernel):
     with jax.enable_x64():
@@ -226,7 +221,6 @@ def test_a_long_summary_shows_the_worst_first_and_escapes_names():
     assert "<b>" not in summary._repr_html_() and "&lt;b&gt;[1234]" in summary._repr_html_()
 
 
-@pytest.mark.core
 def test_under_a_trace_draws_pass_through_a_ring_unchanged(monkeypatch):
     def draws(slots):
         def sample(key):

@@ -9,7 +9,6 @@ import jaxmc
 from jaxmc import distributions as dist
 from tests.helpers import assert_covers, key, normal, short
 
-pytestmark = pytest.mark.core
 walk = jaxmc.random_walk()
 PHASE = np.exp(1j - 0.5)  # the mean of exp(i x) under N(1, 1)
 

@@ -12,7 +12,6 @@ from jaxmc.random.normal import box_muller, standard_normal
 from jaxmc.random.threefry import threefry
 from tests.helpers import key
 
-pytestmark = pytest.mark.core
 words = st.integers(0, 2**32 - 1).map(np.uint32)
 
 
