@@ -118,7 +118,7 @@ def radon(data, centred=True):
 
 
 def linear(designs, y, logdensity, init):
-    """For y ~ N(mu + sum of designs[name] @ effects, 1), with mu ~ N(0, 1), and effects of the half-normal scale `name`."""
+    """y ~ N(mu + the sum of each design times its effects, 1). Each design is named for its half-normal scale."""
     design = np.concatenate([np.ones((len(y), 1)), *designs.values()], 1)
     owner = np.repeat(np.arange(len(designs) + 1), [1, *(z.shape[1] for z in designs.values())])
 

@@ -10,7 +10,7 @@ from jaxmc.checkpoint.archive import Archive, Arrays, CheckpointError
 from jaxmc.checkpoint.identity import Call, difference, has_new_copies, identify
 from jaxmc.checkpoint.names import ADDED, map_named, named_leaves
 from jaxmc.core.devices import agreed, spans_processes, to_host
-from jaxmc.core.tree import T, is_key
+from jaxmc.core.tree import is_key
 
 _PARTS = {"identity", "pilots", "latents", "standardized", "burn_in", "chains", "clock", "moments"}
 
@@ -36,7 +36,7 @@ class Checkpoint:
         if not self._names:
             self._write({"identity": identity})
 
-    def restore(self, part: str, fresh: T) -> T:
+    def restore[T](self, part: str, fresh: T) -> T:
         """What was saved as `part`, arranged and placed like `fresh`, or else `fresh` itself."""
         if part not in self._names:
             return fresh

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 from jaxmc.core.traced import is_function
-from jaxmc.core.tree import T
 from jaxmc.kernels.base import Kernel
 
 
@@ -95,7 +94,7 @@ def class_name(node: Any) -> str:
     return _CLASSES[type(node).__name__] if is_ours(type(node)) else type(node).__name__
 
 
-def map_named(fn: Callable[[str, Any], Any], node: T, name: str = "") -> T:
+def map_named[T](fn: Callable[[str, Any], Any], node: T, name: str = "") -> T:
     """`node`, with `fn(name, leaf)` in place of each leaf, in the format's order. Traced functions are skipped."""
     if is_function(node):
         return node

@@ -117,8 +117,8 @@ def infinite(events: Events) -> Finding:
 
 @check(
     Events,
-    "{value:.2%} of trajectories diverged, mostly in one part of the range of {where}, so regions of high curvature are "
-    "being missed. {remedy}",
+    "{value:.2%} of trajectories diverged, mostly in one part of the range of {where}, so regions of high curvature "
+    "are being missed. {remedy}",
 )
 def divergences(events: Events) -> Finding | None:
     """Divergences at the full step are mostly harmless where shorter steps are taken too: other checks judge those."""
@@ -145,7 +145,8 @@ def neck(events: Events) -> Finding | None:
 
 @check(
     Events,
-    "{value:.2%} of trajectories diverged even at quarter steps, so a narrow region of {where} is being missed. {remedy}",
+    "{value:.2%} of trajectories diverged even at quarter steps, so a narrow region of {where} is being missed. "
+    "{remedy}",
 )
 def curvature(events: Events) -> Finding | None:
     """Any chain may make a large energy error in passing. Errors that cluster in the same chains come from a region

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.tracers import is_traced
-from jaxmc.core.tree import PyTree, T, is_inexact
+from jaxmc.core.tree import PyTree, is_inexact
 
 
 @jax.custom_jvp
@@ -24,7 +24,7 @@ def _vanish_rule(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple
     return x - jax.lax.stop_gradient(x), tangents[0]
 
 
-def stopped(tree: T) -> T:
+def stopped[T](tree: T) -> T:
     """`stop_gradient`, leaving alone what is not traced."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) and is_inexact(x) else x, tree)
 
@@ -35,7 +35,7 @@ def influence(tree: PyTree) -> Any:
     return sum((vanish(x).real.sum(dtype=jnp.float32) for x in traced), np.float32(0))
 
 
-def refuse_gradient(value: T, causes: PyTree, message: str) -> T:
+def refuse_gradient[T](value: T, causes: PyTree, message: str) -> T:
     """`value`, unless any of `causes` is being differentiated, which raises `TypeError`."""
     traced = [leaf for leaf in jax.tree.leaves(causes) if is_traced(leaf) and is_inexact(leaf)]
     if not traced:

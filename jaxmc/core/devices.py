@@ -7,14 +7,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmc._backend.tracers import is_traced
-from jaxmc.core.tree import T, is_key
+from jaxmc.core.tree import is_key
 
 
 def spans_processes(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
 
 
-def to_host(tree: T) -> T:
+def to_host[T](tree: T) -> T:
     """As NumPy arrays, keys as their words. Where an array spans processes, every one of them must make this call."""
 
     def leaf(x: Any) -> Any:
@@ -28,7 +28,7 @@ def to_host(tree: T) -> T:
     return jax.tree.map(leaf, tree)
 
 
-def to_device(tree: T, device: Any = None) -> T:
+def to_device[T](tree: T, device: Any = None) -> T:
     """With JAX arrays for the NumPy ones, which it may take over. Given a `device`, all are committed to that."""
     leaves, structure = jax.tree.flatten(tree)
     stays = [isinstance(x, jax.Array) and (device is None or x.committed) for x in leaves]

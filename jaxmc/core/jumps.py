@@ -20,7 +20,7 @@ from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened
-from jaxmc.core.tree import PyTree, T, is_float, is_inexact, where
+from jaxmc.core.tree import PyTree, is_float, is_inexact, where
 
 MAX_POINTS = 2048
 _SUSPECTS, _BISECTIONS, _REACH = 8, 16, 0.05
@@ -50,7 +50,7 @@ def jump_alarm(fn: Probe, parameters: PyTree, find_points: Callable[[], PyTree])
     return _alarm(fn, traced, stopped((parameters, points))) if any(map(is_float, jax.tree.leaves(points))) else None
 
 
-def alarmed(result: T, alarm: Any) -> T:
+def alarmed[T](result: T, alarm: Any) -> T:
     return (
         result if alarm is None else jax.tree.map(lambda x: x + alarm.astype(x.dtype) if is_inexact(x) else x, result)
     )
@@ -93,7 +93,7 @@ def _uneven(like: jax.Array) -> np.ndarray:
     return np.asarray(real + 1j * imaginary if jnp.iscomplexobj(like) else real, like.dtype)
 
 
-def _shifted(parameters: T, steps: dict[int, Any], shift: Any) -> T:
+def _shifted[T](parameters: T, steps: dict[int, Any], shift: Any) -> T:
     leaves, structure = jax.tree.flatten(parameters)
     return structure.unflatten(
         (x + shift * steps[i] / (1 + i / 7)).astype(x.dtype) if i in steps else x for i, x in enumerate(leaves)

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
-T = TypeVar("T")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -25,7 +24,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that JAX can flatten.
 
     >>> @jaxmc.extend.pytree
@@ -56,34 +55,34 @@ def pytree(cls: type[T]) -> type[T]:
     return made
 
 
-def where(condition: jax.Array, chosen: T, otherwise: T) -> T:
+def where[T](condition: jax.Array, chosen: T, otherwise: T) -> T:
     """Choose between two trees, chain by chain."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-def either(flag: Any, fn: Callable[[bool], T]) -> T:
+def either[T](flag: Any, fn: Callable[[bool], T]) -> T:
     """`fn(True)` or `fn(False)`, by a flag that may be traced."""
     if isinstance(flag, jax.Array):
         return jax.lax.cond(flag, lambda: fn(True), lambda: fn(False))
     return fn(bool(flag))
 
 
-def take_chains(tree: T, index: Any) -> T:
+def take_chains[T](tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[..., index], tree)
 
 
-def repeat_chains(tree: T, num_chains: int) -> T:
+def repeat_chains[T](tree: T, num_chains: int) -> T:
     """Give one position a chain axis."""
     return jax.tree.map(
         lambda leaf: jnp.broadcast_to(jnp.asarray(leaf)[..., None], (*jnp.shape(leaf), num_chains)), tree
     )
 
 
-def chains_first(tree: T) -> T:
+def chains_first[T](tree: T) -> T:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tree)
 
 
-def chains_last(tree: T) -> T:
+def chains_last[T](tree: T) -> T:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), tree)
 
 
@@ -108,7 +107,7 @@ def over_chains(fn: Callable[..., Any]) -> Callable[..., Any]:
     return jax.vmap(fn, in_axes=-1, out_axes=-1)
 
 
-def each_result(fn: Callable[[T], Any], result: T, flag: Any) -> Any:
+def each_result[T](fn: Callable[[T], Any], result: T, flag: Any) -> Any:
     """`fn(result)`, or if `vmap` made the result, and so gave its scalar `flag` axes, `fn` of each one in it."""
     for _ in range(np.ndim(flag)):
         fn = jax.vmap(fn)
@@ -144,7 +143,7 @@ def float_type(*values: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32)
 
 
-def nan_where(broken: jax.Array, tree: T) -> T:
+def nan_where[T](broken: jax.Array, tree: T) -> T:
     """Make every floating leaf NaN where `broken`, and its derivatives too."""
 
     def leaf(x: jax.Array) -> jax.Array:

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.fusion import unfused
-from jaxmc.core.tree import T, where
+from jaxmc.core.tree import where
 from jaxmc.kernels.info import Info
 from jaxmc.random.noise import Noise
 
 
-def accept(noise: Noise, current: T, proposed: T, logdensity: jax.Array, log_ratio: jax.Array) -> tuple[T, Info]:
+def accept[T](noise: Noise, current: T, proposed: T, logdensity: jax.Array, log_ratio: jax.Array) -> tuple[T, Info]:
     """Take `proposed` with probability min(1, exp(`log_ratio`)), unless its `logdensity` is NaN or +inf.
 
     >>> noise = jaxmc.extend.Noise.of(jnp.array([1, 2], jnp.uint32), num_chains=2)

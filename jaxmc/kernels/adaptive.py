@@ -104,7 +104,7 @@ class Adaptive(Kernel):
         return point, info if self.tuner is None else dataclasses.replace(info, evidence=point)
 
     def shortening(self, noise: Noise) -> Any:
-        """A factor on the step for all chains. Where moves are blocked it is sometimes far under 1, to leave corners."""
+        """A factor on every chain's step. Where moves are blocked it is at times far under 1, to leave corners."""
         if self.blocked is None or self.tuner is not None:
             return 1
         u, rate = noise["shorten"].resized(1).uniform()[0], jnp.minimum(3 * self.blocked, _MOST_SHORTENED)

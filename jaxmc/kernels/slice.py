@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.target import Target
 from jaxmc.core.traced import Traced, trace, with_args
-from jaxmc.core.tree import PyTree, T, over_chains, pytree, where
+from jaxmc.core.tree import PyTree, over_chains, pytree, where
 from jaxmc.kernels.accept import irregular
 from jaxmc.kernels.adaptive import Adaptive, Point, as_scale
 from jaxmc.kernels.base import Kernel, Setting, Traits
@@ -49,7 +49,7 @@ def elliptical_slice(prior: Any) -> Kernel:
     return EllipticalSlice(as_source(prior, "elliptical_slice"), None)
 
 
-def shrink(
+def shrink[T](
     noise: Noise, current: T, at: Callable[[jax.Array], tuple[T, jax.Array]], width: Any, dtype: Any
 ) -> tuple[T, Info]:
     """Shrink a random bracket about t = 0 until `at(t)`, a state and its log-ratio to `current`, is in the slice.

@@ -14,7 +14,7 @@ from jaxmc._backend.thread_pool import Step
 from jaxmc.checkpoint.checkpoint import Checkpoint
 from jaxmc.core.devices import to_host
 from jaxmc.core.latents import Latents
-from jaxmc.core.tree import T, where
+from jaxmc.core.tree import where
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc import loop, standardize, warmup
 from jaxmc.mcmc.blocks import OneBlock, in_blocks, instructions
@@ -212,7 +212,7 @@ class HostDriver:
         self.pacer.did(int(until - segment.step), int(done), total)
         return chains, segment.at(np.int32(until))
 
-    def _restore(self, name: str, fresh: T) -> T:
+    def _restore[T](self, name: str, fresh: T) -> T:
         return fresh if self.checkpoint is None else self.checkpoint.restore(name, fresh)
 
     def _stage_ended(self, **parts: Any) -> None:

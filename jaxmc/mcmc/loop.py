@@ -13,7 +13,7 @@ import numpy as np
 from jaxmc._backend.compiled import compiled
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.target import Model
-from jaxmc.core.tree import T, count_chains, pytree
+from jaxmc.core.tree import count_chains, pytree
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
 from jaxmc.mcmc.job import Job
@@ -167,12 +167,12 @@ class _Span(NamedTuple):
     stop: Any
     known: int | None
 
-    def each_step(self, body: Callable[[Any, T], T], carry: T) -> T:
+    def each_step[T](self, body: Callable[[Any, T], T], carry: T) -> T:
         if self.known is None:
             return jax.lax.fori_loop(self.start, self.stop, body, carry)
         return jax.lax.fori_loop(0, self.known, lambda i, carry: body(self.start + i, carry), carry)
 
-    def each_piece(self, unit: Any, body: Callable[[Any, "_Span", Any, T], T], carry: T) -> T:
+    def each_piece[T](self, unit: Any, body: Callable[[Any, "_Span", Any, T], T], carry: T) -> T:
         """Cut the span at the multiples of `unit`, and call `body(index, piece, whole, carry)` on each piece.
 
         A piece is `whole` if it ends at such a multiple. A span of known length must begin at one.
@@ -196,7 +196,7 @@ class _Span(NamedTuple):
         return jax.lax.while_loop(lambda loop: loop[0] < self.stop, piece, (self.start, carry))[1]
 
 
-def _when(condition: Any, fn: Callable[[T], T], value: T) -> T:
+def _when[T](condition: Any, fn: Callable[[T], T], value: T) -> T:
     if isinstance(condition, bool):
         return fn(value) if condition else value
     return jax.lax.cond(condition, fn, lambda same: same, value)

@@ -158,7 +158,7 @@ class Run:
         """A table of each entry's mean, sd, quantiles, error bar, ESS and R-hat, and then any problems in words."""
         problems, notes = list(self.problems.values()), list(self._say(Kind.NOTE).values())
         if (latents := getattr(self.kernel, "latents", None)) is not None and latents.members.any():
-            leaves = dict.fromkeys(map(self.job.model.space.leaf_of, np.flatnonzero(latents.members)))
+            leaves = dict.fromkeys(map(self.job.model.space.leaf_of, np.flatnonzero(latents.members).tolist()))
             notes.append(
                 f"The warm-up found a hierarchy, and the chains moved {latents.members.sum():,} latents, in "
                 f"{', '.join(map(repr, list(leaves)[:10]))}, in standard units. standardize=False switches that off."

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxmc.core.tree import T, has_chain_axis
+from jaxmc.core.tree import has_chain_axis
 
 
 def as_mesh(devices: Any) -> Mesh | None:
@@ -26,7 +26,7 @@ def as_mesh(devices: Any) -> Mesh | None:
     return Mesh(flat, ("chains",), axis_types=(AxisType.Auto,))
 
 
-def shard(tree: T, mesh: Mesh | None, axis: int | None = -1) -> T:
+def shard[T](tree: T, mesh: Mesh | None, axis: int | None = -1) -> T:
     """Inside a compiled function, split `axis` of every leaf over the mesh. With no axis, copy each to all."""
     if mesh is None:
         return tree
@@ -38,6 +38,6 @@ def shard(tree: T, mesh: Mesh | None, axis: int | None = -1) -> T:
     return jax.tree.map(leaf, tree)
 
 
-def shard_chains(tree: T, mesh: Mesh | None) -> T:
+def shard_chains[T](tree: T, mesh: Mesh | None) -> T:
     """`shard` the leaves that have a chain axis, and copy the rest."""
     return jax.tree.map(lambda x, own: shard(x, mesh, -1 if own else None), tree, has_chain_axis(tree))

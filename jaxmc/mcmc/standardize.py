@@ -20,7 +20,8 @@ from jaxmc.tuning.hierarchy import MAX_SIZE, Spread, find_latents
 from jaxmc.tuning.metric import misfit
 from jaxmc.tuning.schedule import Schedule
 
-# By how much the forces on the scales must shrink. Following the sums over rows makes a step about five times as dear.
+# The least factor by which the pilots' forces on the scales must shrink. They need only not grow by much, since the gain
+# may lie in a neck that no pilot saw. But following the sums over rows makes a step over five times as dear.
 _GAIN, _GAIN_WITH_ROWS = 0.7, 4.0
 NOT_DIFFERENTIABLE = ValueError, TypeError, NotImplementedError
 _CORRELATED = 0.5  # a correlation, or a share of variance, that a diagonal metric copes with
@@ -48,7 +49,7 @@ def latest(times: Any) -> np.int32:
     return np.int32(times[1] // 2)
 
 
-def examine(job: Job, x: jax.Array) -> tuple[Latents, Point | None]:
+def examine(job: Job, x: jax.Array) -> tuple[Latents, Any]:
     """The latents that are worth standardising, given the pilots' coordinates, and the pilots in the new ones."""
     model, traced = job.model, is_traced((job, x))
 
@@ -79,9 +80,8 @@ def _nearly_independent(latents: Latents, point: Point) -> Any:
     """Whether no correlation is left that is worth a dense metric. A skewed parent is judged by its values alone."""
     parents = latents.levels.parents.any(0)
     correlations = np.triu(np.atleast_2d(np.corrcoef(point.coordinates[parents])), 1)
-    return (np.abs(correlations) < _CORRELATED).all() & (misfit(point.coordinates, point.gradient) < _CORRELATED)[
-        ~parents
-    ].all()
+    others = misfit(point.coordinates, point.gradient)[~parents]
+    return (np.abs(correlations) < _CORRELATED).all() & (others < _CORRELATED).all()
 
 
 def _in_batches(model: Model, points: Any, rows: bool) -> Any:

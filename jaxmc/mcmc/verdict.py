@@ -61,9 +61,8 @@ def _decide(
 ) -> Verdict:
     plan, steps = job.plan, segment.length
     floating = job.monitored.floating if plan.continuous else None
-    mixing = Mixing(
-        monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, namespace(depth).asarray(depth > 0)
-    )
+    groups, standardized = plan.independent(plan.padded_chains), namespace(depth).asarray(depth > 0)
+    mixing = Mixing(monitor, plan.shared_starts, groups, floating, standardized)
     events = Events(counts, steps, mixing, past, segment.stream == BURN_IN)
     findings = findings | CHECKS.run(mixing) | CHECKS.run(events)
     apart = findings["groups" if plan.num_groups else "chains"]
