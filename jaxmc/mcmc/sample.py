@@ -122,7 +122,7 @@ def sample(
         attach(kernel, starts, value, stopped(args), sizes)
 
         # Tune
-        if num_warmup != 0 and standardize and may_standardize(job, kernel):
+        if num_warmup != 0 and standardize and may_standardize(job, kernel, times):
             pilots = driver.tune_and_standardize(kernel, pilots, times)
         elif num_warmup != 0:
             pilots = driver.tune(pilots)

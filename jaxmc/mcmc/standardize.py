@@ -20,19 +20,19 @@ from jaxmc.tuning.hierarchy import MAX_SIZE, Spread, find_latents
 from jaxmc.tuning.metric import misfit
 from jaxmc.tuning.schedule import Schedule
 
-# The least factor by which the pilots' forces on the scales must shrink. They need only not grow by much, since the gain
-# may lie in a neck that no pilot saw. But following the sums over rows makes a step over five times as dear.
+# The least factor by which the pilots' forces on the scales must shrink. They need only not grow by much, since the
+# gain may lie in a neck that no pilot saw. But following the sums over rows makes a step over five times as dear.
 _GAIN, _GAIN_WITH_ROWS = 0.7, 4.0
 NOT_DIFFERENTIABLE = ValueError, TypeError, NotImplementedError
 _CORRELATED = 0.5  # a correlation, or a share of variance, that a diagonal metric copes with
 _BATCH = 64  # points at which the gradient is evaluated at once
 
 
-def may_standardize(job: Job, kernel: Kernel) -> bool:
+def may_standardize(job: Job, kernel: Kernel, times: Any) -> bool:
     """Whether to look at all, going by what is known while tracing."""
     if not (isinstance(kernel, Adaptive) and kernel.standardizes) or kernel.latents or "metric" in kernel.fixed:
         return False
-    return 1 < kernel.dimension <= MAX_SIZE and job.model.may_have_scale
+    return latest(times) > 0 and 1 < kernel.dimension <= MAX_SIZE and job.model.may_have_scale
 
 
 def can_examine(job: Job, pilots: Pilots) -> bool:

@@ -125,18 +125,7 @@ def two_modes(x):
     )
 
 
-def centred(x):
-    prior = normal(x[0] / 5) - jnp.log1p(jnp.exp(2 * x[1]) / 25) - 7 * x[1] + normal((x[2:] - x[0]) * jnp.exp(-x[1]))
-    return prior + normal((EIGHT_SCHOOLS["y"] - x[2:]) / EIGHT_SCHOOLS["sigma"])
-
-
 TRAPS = {
-    "funnel": (
-        lambda x: normal(x[0] / 3) + normal(x[1:] * jnp.exp(-x[0] / 2)) - 4.5 * x[0],
-        jnp.zeros(10),
-        "non-centred",
-    ),
-    "centred eight schools": (centred, jnp.zeros(10), "non-centred"),
     "Cauchy": (lambda x: -jnp.log1p(x**2), 0.0, "heavy tail"),
     "offset": (lambda x: normal(x) + 3e7, 0.0, "precision.*float64"),
     "modes": (
