@@ -33,7 +33,7 @@ def on_grid(log_marginal, size, points=41):
 
     @functools.cache
     def moments():
-        low, high = np.full(size, -12.0), np.full(size, 6.0)
+        low, high = np.full(size, -10.0), np.full(size, 5.0)
         for _ in range(3):
             axes = np.linspace(low, high, points).T
             grid = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, size)

@@ -73,7 +73,7 @@ _EVENTS = {
     "_never_hot": "never_hot",
 }
 # The ends of the names that files from 0.4.0 lack. Those arrays start from zero.
-ADDED = ".blocked", "['_shortened']", "['_high']", "['_diverged_high']"
+ADDED = ".blocked", "['_shortened']", "['_high']", "['_rough_when_high']", "['rough']"
 # The classes by whose names a run's identity describes its kernel and its constraints.
 _CLASSES = {
     name: name

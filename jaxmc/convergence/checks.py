@@ -131,16 +131,20 @@ def divergences(events: Events) -> Finding | None:
 
 @check(
     Events,
-    "{value:.0f} trajectories diverged where the density is highest, at one end of the range of {where}. That is the "
+    "{value:.0%} of trajectories fail where the density is highest, at one end of the range of {where}. That is the "
     "neck of a funnel, and the chains do not reach its end. {remedy}",
 )
 def neck(events: Events) -> Finding | None:
-    """A steep tail makes divergences anywhere, or where the density is low. A neck is both narrow and dense."""
-    if (counts := events.by_chain.get("_diverged_high")) is None:
+    """A steep tail makes large energy errors from anywhere. A neck, which is narrow and dense, makes them from high up.
+
+    In trials, unexplored necks made them 13 to 300 times as often there as elsewhere, and sound targets under 8.
+    """
+    if (counts := events.by_chain.get("_rough_when_high")) is None:
         return None
-    count, expected = counts.sum(), events.total("_high") * events.rate("divergent")
-    found = (count > 2.5 * expected + 4) & (count > 2e-4 * events.transitions)
-    return Finding.of(found, count, events.blame(found, counts))
+    count, high = counts.sum(), events.total("_high")
+    elsewhere = (events.total("_rough") - count) / (events.transitions - high + 1)
+    found = count > 10 + high * namespace(counts).maximum(8 * elsewhere, 0.02)
+    return Finding.of(found, count / (high + 1), events.blame(found, counts))
 
 
 @check(

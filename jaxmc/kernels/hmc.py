@@ -97,11 +97,9 @@ class HMC(Hamiltonian):
         return force * jnp.minimum(1, (self.dimension**0.5 + 3) / jnp.linalg.norm(force, axis=0))
 
     def with_substep_events(self, info: Info, substeps: jax.Array, truncated: jax.Array) -> Info:
-        """Once tuned, only the large energy errors at quarter steps are worth counting."""
-        events, quartered = dict(info.events), substeps == 4
-        rough = events["_rough"] if self.tuner else events.pop("_rough")
-        return dataclasses.replace(info, events=events).with_events(
-            _quartered=quartered, _rough_when_quartered=quartered & rough, _truncated=truncated
+        quartered = substeps == 4
+        return info.with_events(
+            _quartered=quartered, _rough_when_quartered=quartered & info.events["_rough"], _truncated=truncated
         )
 
     def bind(self, setting: Setting) -> Self:

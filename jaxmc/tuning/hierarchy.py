@@ -20,7 +20,10 @@ MAX_SIZE = 4096  # coordinates, since a few matrices of that many squared are he
 
 # A scale's strength is the root of the summed squares of what one sd of it changes in its latents' log-curvatures.
 # Left alone, it slows the mixing by a factor of about (1 + strength / 1.4)^2.
-_STRONG, _WEAK = 0.6, 0.02  # enough to standardise; and enough to be followed, once another scale is strong
+_STRONG, _WEAK = 0.4, 0.02  # enough to standardise; and enough to be followed, once another scale is strong
+# A scale that is under _CERTAIN is left alone if the curvature grows _ABRUPT times faster than in proportion to it. Its
+# strength then comes from a steep tail, as in a non-centred model with weak data, and there is no neck.
+_CERTAIN, _ABRUPT = 0.75, 2.2
 _RIVAL = 0.25  # the least share of the largest such change in a latent for which another scale counts
 _FAINT = 2e-3  # a relative change of curvature, or a correlation, that may be rounding
 
@@ -31,6 +34,7 @@ class Spread(NamedTuple):
     centre: Any
     sd: Any
     half_width: Any  # about the sd given all the other coordinates, as their gradients show it
+    extremes: Any  # how far the highest is above the centre, and the lowest below it
 
     @staticmethod
     def of(x: Any, gradient: Any) -> "Spread":
@@ -39,7 +43,8 @@ class Spread(NamedTuple):
         sd, force = (high - low) / 1.35, xp.sort(xp.abs(gradient), -1)[:, x.shape[1] // 2] / 0.67
         # With a power of two, and a centre that is a round multiple of it, the ends of the bracket are exact.
         half_width = 2 ** xp.round(xp.log2(xp.maximum(xp.minimum(1 / force, sd), 1e-30)))
-        return Spread(xp.round(centre / half_width * 64) / 64 * half_width, sd, half_width)
+        extremes = x.max(-1) - centre, centre - x.min(-1)
+        return Spread(xp.round(centre / half_width * 64) / 64 * half_width, sd, half_width, extremes)
 
 
 class Curvature(NamedTuple):
@@ -92,29 +97,40 @@ def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, roughness: 
         claim = xp.abs(effect) * (xp.abs(xp.diagonal(effect)) + 0.02)
         return xp.where((claim > claim.T) & left[:, None] & free, effect, 0)
 
+    def strength_of(effect: Any, rival: float = _RIVAL) -> Any:
+        """It counts for more if some pilot is far down the neck, where it may have been stuck since its start."""
+        size, depth = xp.abs(effect), xp.where(effect.sum(0) > 0, *spread.extremes) / spread.sd
+        squares = xp.sum(xp.where(size >= rival * size.max(1, keepdims=True), size**2, 0), 0)
+        return xp.sqrt(squares) * xp.clip(xp.nan_to_num(depth) / 3, 1, 4)
+
     start = Peeling(
         nothing.levels, nothing.found.depth, everything, ~everything, whole.gradient, diagonal, xp.asarray(False)
     )
-    if xp is np and _strength(effects(whole, diagonal, everything, everything), 0).max() <= _STRONG:
+    if xp is np and strength_of(effects(whole, diagonal, everything, everything), 0).max() <= _STRONG:
         return nothing, start.scales
     prior, rows, allowed = whole, np.False_, everything
     if has_rows:
         prior = Curvature.at(gradient, False, spread.centre, spread.half_width)
-        rows = _strength(effects(prior, diagonal, everything, everything)).max() <= _STRONG
+        rows = strength_of(effects(prior, diagonal, everything, everything)).max() <= _STRONG
         prior, allowed = jax.tree.map(lambda a, b: xp.where(rows, a, b), whole, prior), ~rows | roughness
 
     def peel(now: Peeling) -> Peeling:
         effect = effects(prior, now.precision, now.left, now.left & ~now.scales)
-        strong = _strength(effect) * allowed > _STRONG
+        strong = strength_of(effect) * allowed > _STRONG
         if xp is np and not strong.any():
             return now._replace(done=np.True_)
-        scales = _strength(effect) * allowed > _WEAK
+        scales = strength_of(effect) * allowed > _WEAK
         move = xp.where(scales, xp.sign(effect.sum(0)) * spread.sd / xp.maximum(xp.abs(effect).max(0), 1), 0)
-        added = Curvature.at(gradient, rows, spread.centre + move, spread.half_width).precision - prior.precision
+        moved = Curvature.at(gradient, rows, spread.centre + move, spread.half_width)
+        added = moved.precision - prior.precision
         affected = now.left & ~strong & (now.precision > 0) & (xp.abs(effect * scales).max(1) > _FAINT)
         members, linked = _lowest(added, affected, xp.abs(xp.diagonal(prior.change)) > _WEAK)
-        strength = _strength(effect * members[:, None], 0) * (scales & ~members)
-        scales, found = strength > _WEAK, (strength > _STRONG).any()
+        # A kink in the bracket, as of a Laplace prior, would put jumps into the new density. It gives a ratio of 2.
+        members &= xp.abs(xp.diagonal(moved.change - prior.change)) < 1.5 * xp.abs(xp.diagonal(added))
+        strength = strength_of(effect * members[:, None], 0) * (scales & ~members)
+        growth = xp.sum(xp.abs(xp.diagonal(added)) / xp.where(members, now.precision, xp.inf))
+        abrupt = growth > _ABRUPT * xp.sum(xp.abs(effect * move / spread.sd) * members[:, None])
+        scales, found = strength > _WEAK, (strength > xp.where(abrupt, _CERTAIN, _STRONG)).any()
         # Higher levels keep the scales of lower ones at the centre: given their latents they matter, but not without.
         parents = now.left & ~members & ~now.scales & (scales | (linked & members[:, None]).any(0))
         floor = xp.where(now.count > 0, 0.2, 1e-7) * now.precision
@@ -138,11 +154,6 @@ def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, roughness: 
         levels.members, levels.parents, levels.precision / unit**2, levels.gradient / unit, levels.floor / unit**2
     )
     return Latents(spread.centre, unit, levels, Usage(end.count, rows, nothing.found.independent)), end.scales
-
-
-def _strength(effect: Any, rival: float = _RIVAL) -> Any:
-    xp, size = namespace(effect), abs(effect)
-    return xp.sum(xp.where(size >= rival * size.max(1, keepdims=True), size**2, 0), 0) ** 0.5
 
 
 def _lowest(precision: Any, candidates: Any, bent: Any) -> tuple[Any, Any]:

@@ -34,7 +34,7 @@ def test_every_array_is_restored_and_the_run_goes_on(name, stage, tmp_path, monk
             for i, pack in enumerate(run.packs):
                 np.testing.assert_array_equal(pack[:, first : first + arrays["0"].shape[1]], arrays[str(i)])
         else:
-            assert {name for name in restored[part] if not name.endswith(ADDED)} == arrays.keys()
+            assert all(name.endswith(ADDED) for name in restored[part].keys() - arrays.keys())
             for label, array in arrays.items():
                 np.testing.assert_array_equal(restored[part][label], array)  # in every copy, if there are now more
     assert abs(run.expectation().value["b"] - 4) < 0.5

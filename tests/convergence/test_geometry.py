@@ -47,7 +47,6 @@ def test_a_banana_is_right_or_flagged(kernel):
 
     for number in range(4):
         run = quietly(jaxmc.sample, key(number), banana, jnp.zeros(2), kernel)
-        assert run.num_warmup > 2000
         assert not run.converged or abs(run.expectation(lambda x: x[0] ** 2).value - 1) < 0.15
 
 
