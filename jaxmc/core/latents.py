@@ -22,8 +22,6 @@ from jaxmc.core.target import Target
 from jaxmc.core.tree import either, pytree, static
 
 MAX_LEVELS = 3
-# The gradient at `(coordinate, chain)` points, of the whole log-density or without its sums over rows of data.
-Gradient = Callable[[jax.Array, bool], jax.Array]
 
 
 @pytree
@@ -80,11 +78,11 @@ class Latents:
         """The log-density of `z`, its gradient or None, and the target's own unconstrained coordinates there."""
 
         def value(target: Target, z: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
-            x, log_jacobian = self._restore(target.bare_gradient, z)
+            x, log_jacobian = self._restore(target, z)
             return target.free_logdensity(x) + log_jacobian, None, x
 
         def both(target: Target, z: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
-            x, log_jacobian, pull = self._restore_with_pullback(target.bare_gradient, z)
+            x, log_jacobian, pull = self._restore_with_pullback(target, z)
             logdensity, gradient = target.free_gradient(x)
             return logdensity + log_jacobian, pull(gradient), x
 
@@ -95,52 +93,55 @@ class Latents:
 
         def whole(target: Target, x: jax.Array) -> jax.Array:
             def step(level: Level, z: jax.Array) -> jax.Array:
-                mean, scale = self._conditional(target.bare_gradient, level, z)
+                mean, scale = self._conditional(target, level, z)
                 return (z - mean) / scale
 
             return self._each_level(step, x, downwards=False)
 
         return target.in_tiles(whole, x)
 
-    def _restore(self, gradient: Gradient, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _restore(self, target: Target, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The inverse of `standardize`, and the log-determinant of its Jacobian."""
 
         def step(level: Level, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             x, log_jacobian = carry
-            mean, scale = self._conditional(gradient, level, x)
+            mean, scale = self._conditional(target, level, x)
             return mean + x * scale, log_jacobian + jnp.log(scale).sum(0)
 
         return self._each_level(step, (z, jnp.zeros_like(z[0])), downwards=True)
 
-    def _restore_with_pullback(self, gradient: Gradient, z: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+    def _restore_with_pullback(self, target: Target, z: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
         """`_restore`, and a function from the target's gradient in x to that of the new log-density in z."""
         if self.known is not None:
-            (x, log_jacobian), pull = jax.vjp(lambda z: self._restore(gradient, z), z)
+            (x, log_jacobian), pull = jax.vjp(lambda z: self._restore(target, z), z)
             return x, log_jacobian, lambda g: pull((g, jnp.ones_like(log_jacobian)))[0]
-        x, log_jacobian = self._restore(gradient, z)
+        x, log_jacobian = self._restore(target, z)
 
         def step(level: Level, g: jax.Array) -> jax.Array:  # JAX cannot reverse a loop whose length is data
             def follow(rows: bool) -> jax.Array:
-                (_, scale), pull = jax.vjp(lambda x: self._conditional(gradient, level, x, rows), x)
+                (_, scale), pull = jax.vjp(lambda x: self._conditional(target, level, x, rows), x)
                 return g * scale + pull((g, g * z + 1 / scale))[0]
 
-            return either(self.found.rows, follow)
+            return either(self.follows_rows(target), follow)
 
         return x, log_jacobian, lambda g: self._each_level(step, g, downwards=False)
 
-    def secant(self, gradient: Gradient, level: Level, x: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
+    def follows_rows(self, target: Target) -> Any:
+        return True if target.without_rows is None else self.usage.rows
+
+    def secant(self, target: Target, level: Level, x: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
         """Minus the slope of the members' gradient across their bracket, and its mean at the two ends."""
         held = jnp.where(level.parents[:, None], x, self.centre[:, None])
         step = jnp.where(level.members, self.half_width, 0)[:, None]
         ends = held + jnp.stack([-step, step])
-        below, above = either(rows, lambda rows: jax.vmap(lambda x: gradient(x, rows))(ends))
+        below, above = either(rows, lambda rows: jax.vmap(lambda x: target.bare_gradient(x, rows))(ends))
         return (below - above) * (0.5 / self.half_width[:, None]), (below + above) / 2
 
     def _conditional(
-        self, gradient: Gradient, level: Level, x: jax.Array, rows: bool | None = None
+        self, target: Target, level: Level, x: jax.Array, rows: bool | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """The mean m and the scale of each member, and 0 and 1 for the other coordinates."""
-        slope, force = self.secant(gradient, level, x, self.usage.rows if rows is None else rows)
+        slope, force = self.secant(target, level, x, self.follows_rows(target) if rows is None else rows)
         # Where the bracket lies beyond a wall, the gradient says nothing.
         informed = jnp.isfinite(slope) & ((slope != 0) | (force != 0)) & level.members[:, None]
         members, otherwise = level.members[:, None], jnp.where(level.members, self.half_width, 1)[:, None]

@@ -91,6 +91,8 @@ def sample(
         raise ValueError(
             f"per_chain gives {starts.count} starts, but num_chains is {num_chains}. Leave num_chains out."
         )
+    if not standardize and getattr(kernel, "latents", None) is not None:  # from an earlier run
+        kernel = kernel._with(latents=None)
     num_chains = starts.count or int(whole_number("num_chains", num_chains))
 
     # Trace the user's functions, and decide where the run executes. Only `live` keeps their derivatives.

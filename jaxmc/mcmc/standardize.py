@@ -32,7 +32,7 @@ def may_standardize(job: Job, kernel: Kernel, times: Any) -> bool:
     """Whether to look at all, going by what is known while tracing."""
     if not (isinstance(kernel, Adaptive) and kernel.standardizes) or kernel.latents or "metric" in kernel.fixed:
         return False
-    return latest(times) > 0 and 1 < kernel.dimension <= MAX_SIZE and job.model.may_have_scale
+    return int(latest(times)) > 0 and 1 < kernel.dimension <= MAX_SIZE and job.model.may_have_scale
 
 
 def can_examine(job: Job, pilots: Pilots) -> bool:
@@ -54,7 +54,7 @@ def examine(job: Job, x: jax.Array) -> tuple[Latents, Any]:
     model, traced = job.model, is_traced((job, x))
 
     def gradient(points: Any, rows: bool) -> Any:
-        return _in_batches(model, points, rows)
+        return _in_batches(model, points, rows or not model.has_rows)
 
     x = x if traced else np.asarray(x)
     with np.errstate(all="ignore"):
@@ -103,10 +103,11 @@ def _gradient(model: Model, points: jax.Array, rows: bool) -> jax.Array:
 @compiled(quick=True, tiny=lambda model, *_: model.width <= 2**12)
 def _calibrate(model: Model, latents: Latents, x: jax.Array) -> tuple[Latents, Point]:
     """Take the secants at the centre off the levels' constants, and put the pilots in the new coordinates."""
-    target, rows = model.target(), latents.usage.rows
+    target = model.target()
+    rows = latents.follows_rows(target)
 
     def calibrated(level: Any) -> Any:
-        slope, force = (y[:, 0] for y in latents.secant(target.bare_gradient, level, latents.centre[:, None], rows))
+        slope, force = (y[:, 0] for y in latents.secant(target, level, latents.centre[:, None], rows))
         return dataclasses.replace(level, precision=level.precision - slope, gradient=level.gradient - force)
 
     latents = dataclasses.replace(latents, levels=jax.lax.map(calibrated, latents.levels))

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmc.core.latents import MAX_LEVELS, Gradient, Latents, Level, Usage
+from jaxmc.core.latents import MAX_LEVELS, Latents, Level, Usage
 from jaxmc.core.tree import either, namespace
+
+# The gradient at `(coordinate, chain)` points, of the whole log-density or without its sums over rows of data.
+Gradient = Callable[[Any, bool], Any]
 
 MAX_SIZE = 4096  # coordinates, since a few matrices of that many squared are held
 
