@@ -59,7 +59,7 @@ def examine(job: Job, x: jax.Array) -> tuple[Latents, Any]:
     x = x if traced else np.asarray(x)
     with np.errstate(all="ignore"):
         plain = gradient(x, True)
-        spread = Spread.of(x, plain)
+        spread = Spread.of(x, plain, gradient)
         roughness = spread.sd / spread.half_width
         latents, scales = find_latents(gradient, spread, model.has_rows, roughness > _GAIN_WITH_ROWS)
         if not traced and not latents.found.depth:

@@ -28,6 +28,8 @@ _STRONG, _WEAK = 0.4, 0.02  # enough to standardise; and enough to be followed, 
 # strength then comes from a steep tail, as in a non-centred model with weak data, and there is no neck.
 _CERTAIN, _ABRUPT = 0.75, 2.2
 _RIVAL = 0.25  # the least share of the largest such change in a latent for which another scale counts
+_FLOORS = 0.2, 1e-7  # of D, as a share of it at the centre: after lower levels have been taken off it, and otherwise
+_OFF_RIDGE = 3  # times the pilots' usual force, at which their median is no place that the chains visit
 _FAINT = 2e-3  # a relative change of curvature, or a correlation, that may be rounding
 
 
@@ -40,13 +42,17 @@ class Spread(NamedTuple):
     extremes: Any  # how far the highest is above the centre, and the lowest below it
 
     @staticmethod
-    def of(x: Any, gradient: Any) -> "Spread":
-        xp = namespace(x, gradient)
-        low, centre, high = (xp.sort(x, -1)[:, k * x.shape[1] // 4] for k in (1, 2, 3))
-        sd, force = (high - low) / 1.35, xp.sort(xp.abs(gradient), -1)[:, x.shape[1] // 2] / 0.67
+    def of(x: Any, forces: Any, gradient: Gradient) -> "Spread":
+        """The centre is their median. If that is off a curved ridge, it is the pilot that is nearest to it."""
+        xp = namespace(x, forces)
+        low, median, high = (xp.sort(x, -1)[:, k * x.shape[1] // 4] for k in (1, 2, 3))
+        sd, force = (high - low) / 1.35, xp.sort(xp.abs(forces), -1)[:, x.shape[1] // 2] / 0.67
+        nearest = x[:, xp.argmin(xp.sum(((x - median[:, None]) / sd[:, None]) ** 2, 0))]
+        strain = xp.sort(xp.abs(gradient(median[:, None], True)[:, 0]) / force)[len(x) // 2]
+        centre = xp.where(strain > _OFF_RIDGE, nearest, median)
         # With a power of two, and a centre that is a round multiple of it, the ends of the bracket are exact.
         half_width = 2 ** xp.round(xp.log2(xp.maximum(xp.minimum(1 / force, sd), 1e-30)))
-        extremes = x.max(-1) - centre, centre - x.min(-1)
+        extremes = x.max(-1) - median, median - x.min(-1)
         return Spread(xp.round(centre / half_width * 64) / 64 * half_width, sd, half_width, extremes)
 
 
@@ -80,11 +86,12 @@ class Peeling(NamedTuple):
     done: Any
 
 
-def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, roughness: Any) -> tuple[Latents, Any]:
+def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, rough: Any) -> tuple[Latents, Any]:
     """The latents, and which coordinates are their scales.
 
     The levels' `precision` and `gradient` are those at the centre, from which the secant is still to be taken off.
-    Following the sums over rows is costly, so it is done only for scales whose `roughness` says that it can pay.
+    Following the sums over rows is costly, so it is done only for scales that are `rough` enough for it to pay, and that
+    change their own curvature.
     """
     xp, size = namespace(spread), len(spread.centre)
     nothing = jax.tree.map(xp.asarray, Latents.none(size, spread.centre.dtype))
@@ -97,7 +104,7 @@ def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, roughness: 
         """[i, j] is the change in the log-curvature of i for one sd of j."""
         effect = of.change / xp.maximum(precision, 0.25 * xp.maximum(diagonal, 1))[:, None] * reach
         # The two change each other's curvature, but only the scale changes its own by much.
-        claim = xp.abs(effect) * (xp.abs(xp.diagonal(effect)) + 0.02)
+        claim = xp.abs(effect) * (xp.abs(xp.diagonal(effect)) + _FAINT)
         return xp.where((claim > claim.T) & left[:, None] & free, effect, 0)
 
     def strength_of(effect: Any, rival: float = _RIVAL) -> Any:
@@ -115,7 +122,8 @@ def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, roughness: 
     if has_rows:
         prior = Curvature.at(gradient, False, spread.centre, spread.half_width)
         rows = strength_of(effects(prior, diagonal, everything, everything)).max() <= _STRONG
-        prior, allowed = jax.tree.map(lambda a, b: xp.where(rows, a, b), whole, prior), ~rows | roughness
+        prior = jax.tree.map(lambda a, b: xp.where(rows, a, b), whole, prior)
+        allowed = ~rows | (rough & (xp.abs(xp.diagonal(whole.change)) * reach > 2 * _WEAK * diagonal))
 
     def peel(now: Peeling) -> Peeling:
         effect = effects(prior, now.precision, now.left, now.left & ~now.scales)
@@ -130,16 +138,17 @@ def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, roughness: 
         members, linked = _lowest(added, affected, xp.abs(xp.diagonal(prior.change)) > _WEAK)
         # A kink in the bracket, as of a Laplace prior, would put jumps into the new density. It gives a ratio of 2.
         members &= xp.abs(xp.diagonal(moved.change - prior.change)) < 1.5 * xp.abs(xp.diagonal(added))
-        strength = strength_of(effect * members[:, None], 0) * (scales & ~members)
+        strength = strength_of(effect * members[:, None], _RIVAL / 2) * (scales & ~members)
         growth = xp.sum(xp.abs(xp.diagonal(added)) / xp.where(members, now.precision, xp.inf))
         abrupt = growth > _ABRUPT * xp.sum(xp.abs(effect * move / spread.sd) * members[:, None])
         scales, found = strength > _WEAK, (strength > xp.where(abrupt, _CERTAIN, _STRONG)).any()
         # Higher levels keep the scales of lower ones at the centre: given their latents they matter, but not without.
         parents = now.left & ~members & ~now.scales & (scales | (linked & members[:, None]).any(0))
-        floor = xp.where(now.count > 0, 0.2, 1e-7) * now.precision
+        floor = xp.where((now.count > 0) & ~rows, *_FLOORS) * now.precision
         level = Level(members & found, parents & found, now.precision, now.gradient, xp.where(members, floor, 1))
         here = (xp.arange(MAX_LEVELS) == now.count)[:, None]
-        variance = xp.where(members, 1 / xp.where(members, now.precision, 1), 0)[:, None]
+        # Constants cannot stand for what a level takes from the likelihood's curvature, which grows with the scales.
+        variance = (1 / xp.where(members & ~rows, now.precision, xp.inf))[:, None]
         pull = whole.precision * now.gradient[:, None] + whole.change / 2
         return Peeling(
             jax.tree.map(lambda new, old: xp.where(here, new, old).astype(old.dtype), level, now.levels),
