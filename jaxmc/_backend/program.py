@@ -80,9 +80,9 @@ class Program:
         """Whether one of the `size` entries of the inputs may set the scale of another."""
         return terms.may_have_scale(self.jaxpr.jaxpr, num_data, size)
 
-    def without_rows(self, num_data: int, size: int) -> "Program":
+    def without_data(self, num_data: int, size: int) -> "Program":
         """With constants for the terms that are wider than `size`. It must not be used as a key, since it is equal."""
-        return dataclasses.replace(self, jaxpr=terms.without_rows(self.jaxpr, num_data, size))
+        return dataclasses.replace(self, jaxpr=terms.without_data(self.jaxpr, num_data, size))
 
     def may_overflow(self, bounds: list[Bound]) -> bool:
         """Given the size of each item of data that stands for a Python int, and None for the others."""

@@ -18,7 +18,7 @@ _LINEAR = frozenset(
 _CHOICES = frozenset({"and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge", "max", "min", "select_n"})
 
 
-def without_rows(closed: core.ClosedJaxpr, fixed: int, limit: int) -> core.ClosedJaxpr:
+def without_data(closed: core.ClosedJaxpr, fixed: int, limit: int) -> core.ClosedJaxpr:
     """The jaxpr with a constant for whatever is worked out from a varying array of over `limit` elements.
 
     What varies is the inputs after the first `fixed`. In a posterior, this leaves out the sums over rows of data.

@@ -57,8 +57,8 @@ _FIELDS: dict[str, dict[str, str]] = {
     "TrajectoryTuner": _same("direction", "variance", "share", "rough"),
     "Tuner": _same("searching", "scatter") | {"steps_since_fit": ".since", "local_scale": ".room"},
     "Scatter": _same("squares", "count"),
-    "Latents": _same("centre", "half_width", "levels", "found"),
-    "Usage": _same("depth", "rows", "independent"),
+    "Latents": _same("centre", "sd", "half_width", "levels", "found"),
+    "Usage": _same("depth", "data", "diagonal"),
     "Level": _same("members", "parents", "precision", "gradient", "floor"),
     "Metric": _same("factor"),
 }

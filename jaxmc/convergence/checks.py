@@ -60,7 +60,8 @@ def precision(last: LastDraw) -> Finding | None:
 
 @check(
     LastDraw,
-    "{where} varies by only a few steps of its float type's precision. Subtract its centre, or use float64.",
+    "{where} varies by only a few steps of its float type's precision, everywhere or in the neck of a hierarchy. "
+    "Subtract its centre, or use float64 (jax_enable_x64).",
     counts="coordinate",
 )
 def resolution(last: LastDraw) -> Finding | None:
@@ -69,6 +70,8 @@ def resolution(last: LastDraw) -> Finding | None:
     space, free = last.free
     spread = jnp.abs(free - free[:, :1]).mean(-1)
     coarse = (spread > 0) & (spread < 2 * jnp.finfo(space.dtype).eps * jnp.abs(free[:, 0]))
+    if last.headroom is not None:  # so many chains near the end of a neck that much mass may lie beyond it
+        coarse |= (last.headroom < 8).mean(-1) > 0.03
     return Finding.of(coarse.any(), row=coarse.argmax())
 
 
@@ -109,7 +112,9 @@ def _near_bound(space: Space, free: jax.Array) -> jax.Array:
     "The log-density was +inf at {value:.2%} of proposals. It overflows, or is improper: compute it in log space.",
 )
 def infinite(events: Events) -> Finding:
-    return Finding.of(events.rate("infinite") > 1e-4, events.rate("infinite"))
+    """A few are allowed for among trajectories that have blown up, which end at absurd values."""
+    limit = 1e-4 + namespace(events.counts).minimum(events.rate("divergent") / 4, 1e-3)
+    return Finding.of(events.rate("infinite") > limit, events.rate("infinite"))
 
 
 # Hamiltonian trajectories
@@ -135,7 +140,7 @@ def divergences(events: Events) -> Finding | None:
     "neck of a funnel, and the chains do not reach its end. {remedy}",
 )
 def neck(events: Events) -> Finding | None:
-    """A steep tail makes large energy errors from anywhere. A neck, which is narrow and dense, makes them from high up.
+    """A steep tail makes large energy errors from anywhere. A neck makes them from points of high log-density.
 
     In trials, unexplored necks made them 13 to 300 times as often there as elsewhere, and sound targets under 8.
     """
@@ -269,7 +274,7 @@ def tails(mixing: Mixing) -> Finding | None:
     """A funnel's latents have heavy tails, which chains that move them in standard units get through."""
     if mixing.floating is None:
         return None
-    far = statistics.lingering(mixing.monitor) * (mixing.floating & ~mixing.standardized)
+    far = statistics.lingering(mixing.monitor) * (mixing.floating & ~mixing.latent)
     return Finding.of(far.max() > 0.003, far.max(), far.argmax())
 
 

@@ -51,7 +51,7 @@ class Mixing:
     shared_starts: Groups | None  # the chains that are clones of one pilot
     independent: Groups
     floating: np.ndarray | None  # which rows are floats, if any leaf moves continuously
-    standardized: Any  # whether the kernel moves in other coordinates than the rows
+    latent: Any  # which rows the kernel moves in standard units
 
     @functools.cached_property
     def variances(self) -> Variances:
@@ -86,8 +86,8 @@ class Events:
 
     @property
     def walled(self) -> Any:
-        """Whether the pilots were blocked so often that many steps are shortened."""
-        return self.rate("_shortened") > 0.1
+        """Whether walls block so many moves that many steps are shortened. A random walk shortens for nothing else."""
+        return (self.rate("_shortened") > 0.1) & (self.rate("_wall") > 0.01 if "_wall" in self.by_chain else True)
 
     def total(self, name: str) -> Any:
         return self.by_chain[name].sum() if name in self.by_chain else np.float32(0)
@@ -109,6 +109,7 @@ class LastDraw:
     logdensity: jax.Array | None
     continuous: tuple[int, ...]  # leaves that move continuously
     rejecting: tuple[int, ...]  # leaves whose kernel may leave them where they are
+    headroom: jax.Array | None  # of each coordinate, as `Latents.headroom` gives it
 
     @functools.cached_property
     def free(self) -> tuple[Space, jax.Array]:

@@ -38,6 +38,11 @@ class Monitored:
         """Which rows are entries of floating leaves."""
         return np.concatenate([np.full(math.prod(shape), floating) for _, shape, floating in self._blocks] + [[False]])
 
+    @property
+    def sizes(self) -> list[tuple[str, int]]:
+        """Each leaf's name and number of rows, in their order."""
+        return [(self.space.layout.names[i], math.prod(shape)) for i, shape, _ in self._blocks]
+
     def label(self, row: int) -> str:
         for i, shape, _ in self._blocks:
             if row < math.prod(shape):

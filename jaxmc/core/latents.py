@@ -22,6 +22,9 @@ from jaxmc.core.target import Target
 from jaxmc.core.tree import either, pytree, static
 
 MAX_LEVELS = 3
+# A latent's scale must be this many times the spacing of its floats. Further down the neck, rounding would put x on its
+# mean whatever z is, and chains would be drawn into that false peak. So the density is zero there.
+_LEAST_SPACINGS = 16
 
 
 @pytree
@@ -39,8 +42,8 @@ class Usage(NamedTuple):
     """How the levels are used."""
 
     depth: Any  # how many of them
-    rows: Any  # whether D and m follow the sums over rows of data, as they must in a model that is written non-centred
-    independent: Any  # whether the new coordinates are so nearly so that a diagonal metric will do
+    data: Any  # whether D and m follow the sums over rows of data, as they must in a model that is written non-centred
+    diagonal: Any  # whether the new coordinates are so nearly independent that a diagonal metric will do
 
 
 @pytree
@@ -52,6 +55,7 @@ class Latents:
     """
 
     centre: Any
+    sd: Any  # of the pilots that it was fitted to
     half_width: Any  # of the bracket
     levels: Level
     found: Usage
@@ -61,7 +65,7 @@ class Latents:
     def none(size: int, dtype: Any) -> "Latents":
         no, zeros = np.zeros((MAX_LEVELS, size), bool), np.zeros((MAX_LEVELS, size), dtype)
         found = Usage(np.int32(0), np.False_, np.False_)
-        return Latents(zeros[0], zeros[0] + 1, Level(no, no, zeros, zeros, zeros + 1), found)
+        return Latents(zeros[0], zeros[0], zeros[0] + 1, Level(no, no, zeros, zeros, zeros + 1), found)
 
     def settled(self) -> "Latents":
         return dataclasses.replace(self, known=Usage(*(np.asarray(x).item() for x in self.found)))
@@ -71,8 +75,9 @@ class Latents:
         return self.known or self.found
 
     @property
-    def members(self) -> np.ndarray:
-        return np.asarray(self.levels.members)[: int(self.found.depth)].any(0)
+    def members(self) -> Any:
+        """Which coordinates are standardised."""
+        return (self.levels.members & (np.arange(MAX_LEVELS) < self.found.depth)[:, None]).any(0)
 
     def evaluate(self, target: Target, z: jax.Array, with_gradient: bool) -> tuple[jax.Array, Any, jax.Array]:
         """The log-density of `z`, its gradient or None, and the target's own unconstrained coordinates there."""
@@ -100,13 +105,29 @@ class Latents:
 
         return target.in_tiles(whole, x)
 
+    def headroom(self, target: Target, x: jax.Array) -> jax.Array:
+        """Each latent's scale at `x`, over the least that its float type allows. For other coordinates, infinity."""
+
+        def whole(target: Target, x: jax.Array) -> jax.Array:
+            def step(level: Level, least: jax.Array) -> jax.Array:
+                return jnp.minimum(least, self._headroom(level, *self._conditional(target, level, x)))
+
+            return self._each_level(step, jnp.full_like(x, jnp.inf), downwards=False)
+
+        return target.in_tiles(whole, x)
+
+    def _headroom(self, level: Level, mean: jax.Array, scale: jax.Array) -> jax.Array:
+        spacing = jnp.finfo(scale.dtype).eps * jnp.maximum(jnp.abs(mean), jnp.abs(self.centre[:, None]))
+        return jnp.where(level.members[:, None], scale / (_LEAST_SPACINGS * spacing), jnp.inf)
+
     def _restore(self, target: Target, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The inverse of `standardize`, and the log-determinant of its Jacobian."""
 
         def step(level: Level, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             x, log_jacobian = carry
             mean, scale = self._conditional(target, level, x)
-            return mean + x * scale, log_jacobian + jnp.log(scale).sum(0)
+            terms = jnp.where(self._headroom(level, mean, scale) < 1, -jnp.inf, jnp.log(scale))
+            return mean + x * scale, log_jacobian + terms.sum(0)
 
         return self._each_level(step, (z, jnp.zeros_like(z[0])), downwards=True)
 
@@ -118,30 +139,30 @@ class Latents:
         x, log_jacobian = self._restore(target, z)
 
         def step(level: Level, g: jax.Array) -> jax.Array:  # JAX cannot reverse a loop whose length is data
-            def follow(rows: bool) -> jax.Array:
-                (_, scale), pull = jax.vjp(lambda x: self._conditional(target, level, x, rows), x)
+            def follow(data: bool) -> jax.Array:
+                (_, scale), pull = jax.vjp(lambda x: self._conditional(target, level, x, data), x)
                 return g * scale + pull((g, g * z + 1 / scale))[0]
 
-            return either(self.follows_rows(target), follow)
+            return either(self.follows_data(target), follow)
 
         return x, log_jacobian, lambda g: self._each_level(step, g, downwards=False)
 
-    def follows_rows(self, target: Target) -> Any:
-        return True if target.without_rows is None else self.usage.rows
+    def follows_data(self, target: Target) -> Any:
+        return True if target.without_data is None else self.usage.data
 
-    def secant(self, target: Target, level: Level, x: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
+    def secant(self, target: Target, level: Level, x: jax.Array, data: Any) -> tuple[jax.Array, jax.Array]:
         """Minus the slope of the members' gradient across their bracket, and its mean at the two ends."""
         held = jnp.where(level.parents[:, None], x, self.centre[:, None])
         step = jnp.where(level.members, self.half_width, 0)[:, None]
         ends = held + jnp.stack([-step, step])
-        below, above = either(rows, lambda rows: jax.vmap(lambda x: target.bare_gradient(x, rows))(ends))
+        below, above = either(data, lambda data: jax.vmap(lambda x: target.bare_gradient(x, data))(ends))
         return (below - above) * (0.5 / self.half_width[:, None]), (below + above) / 2
 
     def _conditional(
-        self, target: Target, level: Level, x: jax.Array, rows: bool | None = None
+        self, target: Target, level: Level, x: jax.Array, data: bool | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """The mean m and the scale of each member, and 0 and 1 for the other coordinates."""
-        slope, force = self.secant(target, level, x, self.follows_rows(target) if rows is None else rows)
+        slope, force = self.secant(target, level, x, self.follows_data(target) if data is None else data)
         # Where the bracket lies beyond a wall, the gradient says nothing.
         informed = jnp.isfinite(slope) & ((slope != 0) | (force != 0)) & level.members[:, None]
         members, otherwise = level.members[:, None], jnp.where(level.members, self.half_width, 1)[:, None]

@@ -36,7 +36,7 @@ class Target:
     tempered: bool = False
     may_raise: bool = False  # at extreme values, as a solver does that reports its failures
     box: tuple[jax.Array, jax.Array] | None = None  # of coordinates, outside which it is zero and is never evaluated
-    without_rows: Callable[[PyTree], jax.Array] | None = None  # `joint`, less any sums over rows of data
+    without_data: Callable[[PyTree], jax.Array] | None = None  # `joint`, less any sums over rows of data
 
     def logdensity(self, value: PyTree) -> jax.Array:
         """A number for each chain, from constrained values: -inf outside the constraints."""
@@ -55,9 +55,9 @@ class Target:
 
         return self.tiling.map(both, coordinates, self.context)
 
-    def bare_gradient(self, coordinates: jax.Array, rows: bool) -> jax.Array:
-        """The gradient alone, for all chains at once, and only with `rows` of the sums over rows of data."""
-        joint = self.joint if rows else self.without_rows or self.joint
+    def bare_gradient(self, coordinates: jax.Array, data: bool) -> jax.Array:
+        """The gradient alone, for all chains at once. Without `data`, any sums over rows of data are left out."""
+        joint = self.joint if data else self.without_data or self.joint
 
         def total(coordinates: jax.Array) -> jax.Array:
             assert joint is not None
@@ -101,7 +101,7 @@ class Target:
             cold, hot = self._joint(position, None), reference(position)
             return jnp.where(jnp.isfinite(cold), beta * cold + (1 - beta) * hot, cold)
 
-        return dataclasses.replace(self, joint=joint, without_rows=None, tempered=True)
+        return dataclasses.replace(self, joint=joint, without_data=None, tempered=True)
 
     def _joint(self, value: PyTree, context: PyTree) -> jax.Array:
         assert self.joint is not None
@@ -136,7 +136,7 @@ class Model:
         return 1 if self.density is None else self.density.width
 
     @property
-    def has_rows(self) -> bool:
+    def has_data(self) -> bool:
         """Whether it makes arrays that are larger than the position, as a sum over rows of data does."""
         return self.width > self.space.layout.size
 
@@ -149,13 +149,13 @@ class Model:
     def target(self) -> Target:
         if (density := self.density) is None:
             return Target(self.space, None, self.tiling)
-        narrow = functools.cache(lambda: density.without_rows(self.space.layout.size))
+        narrow = functools.cache(lambda: density.without_data(self.space.layout.size))
         return Target(
             self.space,
             density.over_chains,
             self.tiling,
             may_raise=density.program.may_raise,
-            without_rows=(lambda position: narrow().over_chains(position)) if self.has_rows else None,
+            without_data=(lambda position: narrow().over_chains(position)) if self.has_data else None,
         )
 
 

@@ -44,8 +44,8 @@ class Traced:
     def may_have_scale(self, size: int) -> bool:
         return self.program.may_have_scale(len(self.constants) + len(self.args), size)
 
-    def without_rows(self, size: int) -> "Traced":
-        return dataclasses.replace(self, program=self.program.without_rows(len(self.constants) + len(self.args), size))
+    def without_data(self, size: int) -> "Traced":
+        return dataclasses.replace(self, program=self.program.without_data(len(self.constants) + len(self.args), size))
 
     def with_args(self, args: tuple[Any, ...]) -> "Traced":
         """The same function of new `args`, which must be shaped like the old."""

@@ -35,6 +35,11 @@ class Point:
     gradient: Any = None
     own: Any = None  # the target's own unconstrained coordinates, if the kernel's have latents standardised
 
+    @property
+    def free(self) -> jax.Array:
+        """The target's own unconstrained coordinates."""
+        return self.coordinates if self.own is None else self.own
+
 
 @pytree
 class Adaptive(Kernel):
@@ -94,7 +99,7 @@ class Adaptive(Kernel):
         return self.evaluate(target, own if self.latents is None else self.latents.standardize(target, own))
 
     def read(self, target: Target, state: Point) -> PyTree:
-        return target.space.constrain(state.coordinates if state.own is None else state.own)[0]
+        return target.space.constrain(state.free)[0]
 
     def height(self, target: Target, state: Point) -> jax.Array:
         return state.logdensity
@@ -125,7 +130,7 @@ class Adaptive(Kernel):
 
     def begin_tuning(self, num_chains: int) -> Kernel:
         metric, limit = self.metric, _DENSE_WITH_GRADIENTS if self.uses_gradient else _DENSE_WITHOUT
-        if self.latents is not None and self.latents.known is not None and self.latents.known.independent:
+        if self.latents is not None and self.latents.known is not None and self.latents.known.diagonal:
             limit = _DENSE_ANYWAY
         if not metric.dense and "metric" not in self.fixed and 1 < self.dimension <= limit:
             metric = Metric(jnp.diag(metric.factor))

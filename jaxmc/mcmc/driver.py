@@ -15,6 +15,7 @@ from jaxmc.checkpoint.checkpoint import Checkpoint
 from jaxmc.core.devices import to_host
 from jaxmc.core.latents import Latents
 from jaxmc.core.tree import where
+from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc import loop, standardize, warmup
 from jaxmc.mcmc.blocks import OneBlock, in_blocks, instructions
@@ -43,27 +44,33 @@ class TracedDriver:
         return warmup.tune(self.job, pilots, self.key_bits, _NEVER, np.True_)
 
     def tune_and_standardize(self, kernel: Any, pilots: Pilots, times: Any) -> Pilots:
-        """`tune`, with a look for latents on the way. The `kernel` is the untuned one."""
-        job = self.job
-        if not standardize.can_examine(job, pilots):
-            return self.tune(pilots)
+        """`tune`, with a look for latents after each search. The `kernel` is the untuned one."""
+        job, latest = self.job, standardize.latest(times)
 
-        def look(pilots: Any) -> Pilots:
-            latents, state = standardize.examine(job, pilots.state.coordinates)
-            again = standardize.start_again(
-                job, dataclasses.replace(kernel, latents=latents), state, pilots.schedule, times
+        def look(carry: Any) -> Any:
+            *_, pilots = carry
+            latents, state = standardize.examine(job.model, pilots.state.own)
+            used = latents.found.depth > 0
+            return (
+                False,
+                used,
+                where(used, standardize.start_again(job, kernel, latents, state, pilots.schedule, times), pilots),
             )
-            return where(latents.found.depth > 0, again, pilots)
 
-        def turn(number: jax.Array, pilots: Pilots) -> Pilots:  # in a loop, so that `tune` is compiled once
-            second = number == 1
-            pilots = jax.lax.cond(second, look, lambda same: same, pilots)
-            return warmup.tune(job, pilots, self.key_bits, jnp.where(second, _NEVER, standardize.latest(times)), second)
+        def turn(carry: Any) -> Any:  # one loop for the searches and the refinement, so that `tune` is compiled once
+            _, searching, pilots = carry
+            pilots = warmup.tune(job, pilots, self.key_bits, jnp.where(searching, latest, _NEVER), ~searching)
+            tuned: Any = pilots.kernel.kernel if isinstance(pilots.kernel, Warmup) else pilots.kernel
+            latents = tuned.latents
+            due = searching & ((latents.found.depth == 0) | standardize.is_stale(latents, pilots, times))
+            # Not a `cond`, which under `vmap` would look every time.
+            _, used, pilots = jax.lax.while_loop(lambda carry: carry[0], look, (due, False, pilots))
+            return searching, used, pilots
 
         idle = dataclasses.replace(kernel, latents=Latents.none(kernel.dimension, job.model.space.dtype))
         state = dataclasses.replace(pilots.state, own=pilots.state.coordinates)
         pilots = Pilots(idle.begin_tuning(job.plan.num_pilots), state, pilots.schedule)
-        return jax.lax.fori_loop(0, 2, turn, pilots)
+        return jax.lax.while_loop(lambda carry: carry[0], turn, (True, True, pilots))[-1]
 
     def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
         """The chains that the methods below take. From here on, the kernel is fixed."""
@@ -110,22 +117,32 @@ class HostDriver:
         return self._finish_tuning("pilots", self._restore("pilots", pilots))
 
     def tune_and_standardize(self, kernel: Any, pilots: Any, times: Any) -> Pilots:
-        job, latest = self.job, standardize.latest(times)
-        pilots = self._tune("pilots", self._restore("pilots", pilots), latest, np.False_)
+        job, latest, part = self.job, standardize.latest(times), "pilots"
+
+        def search(latents: Latents, state: Any, saved: bool) -> Any:
+            again = standardize.start_again(job, kernel, latents.settled(), state, pilots.schedule, times)
+            return self._tune(
+                "standardized", self._restore("standardized", again) if saved else again, latest, np.False_
+            )
+
+        pilots = self._tune(part, self._restore(part, pilots), latest, np.False_)
         latents = self._restore("latents", Latents.none(kernel.dimension, job.model.space.dtype))
-        schedule = to_host(pilots.schedule)
-        state = dataclasses.replace(pilots.state, own=pilots.state.coordinates)
-        # A run that was saved later than this has looked already, or was written by a version that did not.
-        if not latents.found.depth and schedule.step == min(latest, schedule.search_end):
-            with contextlib.suppress(*standardize.NOT_DIFFERENTIABLE):
-                latents, state = standardize.examine(job, pilots.state.coordinates)
-        if not latents.found.depth:
-            return self._finish_tuning("pilots", pilots)
-        self._stage_ended(latents=latents)
-        pilots = standardize.start_again(
-            job, dataclasses.replace(kernel, latents=latents.settled()), state, pilots.schedule, times
-        )
-        return self._finish_tuning("standardized", self._restore("standardized", pilots))
+        if latents.found.depth:
+            part, pilots = (
+                "standardized",
+                search(latents, dataclasses.replace(pilots.state, own=pilots.state.coordinates), True),
+            )
+            due = standardize.is_stale(latents, pilots, times)
+        else:  # pilots that were saved later than this have looked already, or come from a version that did not
+            due = int(pilots.schedule.step) == min(latest, int(pilots.schedule.search_end))
+        while due:
+            latents, state = standardize.examine(job.model, pilots.state.free)
+            if not latents.found.depth:
+                break
+            self._stage_ended(latents=latents)
+            part, pilots = "standardized", search(latents, state, False)
+            due = standardize.is_stale(latents, pilots, times)
+        return self._finish_tuning(part, pilots)
 
     def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
         job, count = self.job, self.job.plan.padded_chains

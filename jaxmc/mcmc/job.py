@@ -5,11 +5,12 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxmc.convergence.monitor import Monitored
 from jaxmc.core.groups import Groups
-from jaxmc.core.layout import Layout
+from jaxmc.core.layout import Layout, spans
 from jaxmc.core.space import Space
 from jaxmc.core.target import Model
 from jaxmc.core.traced import Traced
@@ -107,3 +108,15 @@ class Job:
         """The `monitored` rows of each chain."""
         target = self.model.target()
         return self.monitored.rows(self.output(kernel.read(target, state)), kernel.height(target, state))
+
+    def rows_of(self, chosen: jax.Array) -> jax.Array:
+        """Which `monitored` rows stand for the `chosen` coordinates. What is recorded goes by the names of leaves."""
+        if self.record is None:
+            return jnp.append(chosen, False)
+        space = self.model.space
+        leaves = {
+            name: chosen[span].any() for name, span in zip(space.layout.names, spans(space.free_shapes), strict=True)
+        }
+        return jnp.append(
+            jnp.concatenate([jnp.full(size, leaves.get(name, False)) for name, size in self.monitored.sizes]), False
+        )

@@ -74,11 +74,11 @@ class Chains:
 def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any, peak: jax.Array) -> tuple[Any, Info]:
     """Compiled on its own so that `allocate` and `advance` share one trace of it.
 
-    HMC's large energy errors from above the height `peak` are counted apart: they come from the neck of a funnel.
+    Large energy errors from above the height `peak` are counted apart: they come from the neck of a funnel.
     """
     target = model.target()
     new, info = kernel.advance(noise, target, state)
-    if rough := [part.events["_rough"] > 0 for _, part in info.innermost() if "_quartered" in part.events]:
+    if rough := [part.events["_rough"] > 0 for _, part in info.innermost() if "_rough" in part.events]:
         high = kernel.height(target, state) > peak
         info = info.with_events(_high=high, _rough_when_high=high & functools.reduce(operator.or_, rough))
     return new, info.counted()

@@ -16,7 +16,7 @@ from jaxmc.convergence.evidence import Past
 from jaxmc.convergence.findings import Finding, Findings, Kind
 from jaxmc.convergence.remedy import remedy
 from jaxmc.core.derivatives import refuse_gradient
-from jaxmc.core.devices import to_device
+from jaxmc.core.devices import to_device, to_host
 from jaxmc.core.layout import Layout
 from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
 from jaxmc.estimate import Estimate
@@ -157,10 +157,12 @@ class Run:
     def summary(self) -> Summary:
         """A table of each entry's mean, sd, quantiles, error bar, ESS and R-hat, and then any problems in words."""
         problems, notes = list(self.problems.values()), list(self._say(Kind.NOTE).values())
-        if (latents := getattr(self.kernel, "latents", None)) is not None and latents.members.any():
-            leaves = dict.fromkeys(map(self.job.model.space.leaf_of, np.flatnonzero(latents.members).tolist()))
+        if (latents := getattr(self.kernel, "latents", None)) is not None and (
+            members := to_host(latents).members
+        ).any():
+            leaves = dict.fromkeys(map(self.job.model.space.leaf_of, np.flatnonzero(members).tolist()))
             notes.append(
-                f"The warm-up found a hierarchy, and the chains moved {latents.members.sum():,} latents, in "
+                f"The warm-up found a hierarchy, and the chains moved {members.sum():,} latents, in "
                 f"{', '.join(map(repr, list(leaves)[:10]))}, in standard units. standardize=False switches that off."
             )
         if self.history.undispersed:

@@ -4,26 +4,28 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.devices import to_host
-from jaxmc.core.latents import Latents, Usage
+from jaxmc.core.latents import Latents, Level, Usage
 from jaxmc.core.target import Model
 from jaxmc.core.tree import namespace
 from jaxmc.kernels.adaptive import Adaptive, Point
 from jaxmc.kernels.base import Kernel
+from jaxmc.mcmc import warmup
 from jaxmc.mcmc.job import Job
-from jaxmc.mcmc.warmup import Pilots, rows
+from jaxmc.mcmc.warmup import Pilots
 from jaxmc.tuning.hierarchy import MAX_SIZE, Spread, find_latents
 from jaxmc.tuning.metric import misfit
 from jaxmc.tuning.schedule import Schedule
 
-# The least factor by which the pilots' forces on the scales must shrink. They need only not grow by much, since the
-# gain may lie in a neck that no pilot saw. But following the sums over rows makes a step over five times as dear.
-_GAIN, _GAIN_WITH_ROWS = 0.7, 4.0
-NOT_DIFFERENTIABLE = ValueError, TypeError, NotImplementedError
+# The most that the force on the scales, at the pilots' upper quartile, may be as a share of what it was. It may even
+# grow, since the gain can lie in a neck that no pilot saw. But following the data makes a step over five times as dear.
+_MAX_FORCE, _MAX_FORCE_WITH_DATA = 1.4, 0.25
+_STALE = 4  # sds by which the pilots' median of a parent has moved since the fit, at which it is made again
 _CORRELATED = 0.5  # a correlation, or a share of variance, that a diagonal metric copes with
 _BATCH = 64  # points at which the gradient is evaluated at once
 
@@ -32,14 +34,12 @@ def may_standardize(job: Job, kernel: Kernel, times: Any) -> bool:
     """Whether to look at all, going by what is known while tracing."""
     if not (isinstance(kernel, Adaptive) and kernel.standardizes) or kernel.latents or "metric" in kernel.fixed:
         return False
-    return int(latest(times)) > 0 and 1 < kernel.dimension <= MAX_SIZE and job.model.may_have_scale
-
-
-def can_examine(job: Job, pilots: Pilots) -> bool:
-    """Whether JAX can differentiate the log-density twice."""
+    if not (latest(times) > 0 and 1 < kernel.dimension <= MAX_SIZE and job.model.may_have_scale):
+        return False
+    inputs = job.model, jax.ShapeDtypeStruct((kernel.dimension, _BATCH), job.model.space.dtype)
     try:
-        jax.eval_shape(lambda x: jax.grad(lambda x: _gradient(job.model, x, True).sum())(x), pilots.state.coordinates)
-    except NOT_DIFFERENTIABLE:
+        _second_derivative.jitted(*inputs).eval_shape(*inputs)
+    except (ValueError, TypeError, NotImplementedError):  # the ways in which JAX refuses a derivative
         return False
     return True
 
@@ -49,74 +49,95 @@ def latest(times: Any) -> np.int32:
     return np.int32(times[1] // 2)
 
 
-def examine(job: Job, x: jax.Array) -> tuple[Latents, Any]:
-    """The latents that are worth standardising, given the pilots' coordinates, and the pilots in the new ones."""
-    model, traced = job.model, is_traced((job, x))
+def is_stale(latents: Latents, pilots: Any, times: Any) -> Any:
+    """Whether the pilots have searched their way far from where the `latents` were fitted, with time to fit again."""
+    inputs = latents, pilots.state.own, pilots.schedule
+    latents, x, schedule = inputs if is_traced(inputs) else to_host(inputs)
+    moved = abs(namespace(x).median(x, -1) - latents.centre) > _STALE * latents.sd
+    return (
+        (moved & latents.levels.parents).any()
+        & (schedule.step == schedule.search_end)
+        & (schedule.step < latest(times))
+    )
 
-    def gradient(points: Any, rows: bool) -> Any:
-        return _in_batches(model, points, rows or not model.has_rows)
+
+def examine(model: Model, x: jax.Array) -> tuple[Latents, Any]:
+    """The latents that are worth standardising, given the pilots' coordinates, and their `Point` in the new ones."""
+    traced = is_traced((model, x))
+
+    def gradient(points: Any, data: bool) -> Any:
+        return _in_batches(model, points, data or not model.has_data)
 
     x = x if traced else np.asarray(x)
     with np.errstate(all="ignore"):
         plain = gradient(x, True)
         spread = Spread.of(x, plain, gradient)
-        roughness = spread.sd / spread.half_width
-        latents, scales = find_latents(gradient, spread, model.has_rows, roughness > _GAIN_WITH_ROWS)
+        rough = spread.half_width < _MAX_FORCE_WITH_DATA * spread.sd  # or else forces cannot shrink so much
+        latents, scales = find_latents(gradient, spread, model.has_data, rough)
         if not traced and not latents.found.depth:
             return latents, None
         latents, point = _calibrate(model, latents if traced else latents.settled(), x)
         xp = namespace(x)
         before, after = (
-            xp.sum(xp.where(scales, xp.abs(xp.asarray(g)).mean(-1) * spread.sd, 0) ** 2)
+            xp.linalg.norm(xp.where(scales, xp.sort(xp.abs(xp.asarray(g)), -1)[:, 3 * x.shape[1] // 4] * spread.sd, 0))
             for g in (plain, point.gradient)
         )
-        pays = before > xp.where(latents.found.rows, _GAIN_WITH_ROWS, _GAIN) ** 2 * after
-        independent = np.False_ if traced else _nearly_independent(*to_host((latents, point)))
-        found = Usage(xp.where(pays, latents.found.depth, 0), latents.found.rows, independent)
+        pays = after < xp.where(latents.found.data, _MAX_FORCE_WITH_DATA, _MAX_FORCE) * before
+        diagonal = np.False_ if traced else _is_uncorrelated(*to_host((latents, point)))
+        found = Usage(xp.where(pays, latents.found.depth, 0), latents.found.data, diagonal)
         return dataclasses.replace(latents, found=found, known=None), point
 
 
-def _nearly_independent(latents: Latents, point: Point) -> Any:
-    """Whether no correlation is left that is worth a dense metric. A skewed parent is judged by its values alone."""
+@compiled(quick=True, tiny=lambda *_: True)
+def start_again(job: Job, kernel: Adaptive, latents: Latents, state: Point, schedule: Schedule, times: Any) -> Pilots:
+    """Pilots in `state`, with the untuned `kernel` and the `latents`, and a new search ahead."""
+    kernel = kernel._with(latents=latents)
+    state = state if kernel.uses_gradient else dataclasses.replace(state, gradient=None)
+    schedule = schedule.again(warmup.rows(job, kernel, state), *times)
+    return Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule)
+
+
+def _is_uncorrelated(latents: Latents, point: Point) -> Any:
+    """Whether no correlation is left that is worth a dense metric. A parent may be skewed, so only its values count."""
     parents = latents.levels.parents.any(0)
     correlations = np.triu(np.atleast_2d(np.corrcoef(point.coordinates[parents])), 1)
     others = misfit(point.coordinates, point.gradient)[~parents]
     return (np.abs(correlations) < _CORRELATED).all() & (others < _CORRELATED).all()
 
 
-def _in_batches(model: Model, points: Any, rows: bool) -> Any:
+def _in_batches(model: Model, points: Any, data: bool) -> Any:
     """The gradient at any number of points, from one compiled program."""
     xp, (size, count) = namespace(points), points.shape
     batches = xp.pad(points, [(0, 0), (0, -count % _BATCH)], "edge").reshape(size, -1, _BATCH).swapaxes(0, 1)
     if xp is np:
-        results: Any = np.stack([_gradient(model, batch, rows) for batch in batches])
+        results: Any = np.stack([_gradient(model, batch, data) for batch in batches])
     else:
-        results = jax.lax.map(lambda batch: _gradient(model, batch, rows), batches)
+        results = jax.lax.map(lambda batch: _gradient(model, batch, data), batches)
     return results.swapaxes(0, 1).reshape(size, -1)[:, :count]
 
 
 @compiled(quick=True, static=(2,), tiny=lambda model, *_: model.width <= 256)
-def _gradient(model: Model, points: jax.Array, rows: bool) -> jax.Array:
-    return model.target().in_tiles(lambda target, x: target.bare_gradient(x, rows), points)
+def _gradient(model: Model, points: jax.Array, data: bool) -> jax.Array:
+    return model.target().in_tiles(lambda target, x: target.bare_gradient(x, data), points)
+
+
+@compiled()
+def _second_derivative(model: Model, points: Any) -> jax.Array:
+    """It is only ever traced."""
+    return jax.grad(lambda x: jnp.sum(_gradient(model, x, True)))(points)
 
 
 @compiled(quick=True, tiny=lambda model, *_: model.width <= 2**12)
 def _calibrate(model: Model, latents: Latents, x: jax.Array) -> tuple[Latents, Point]:
     """Take the secants at the centre off the levels' constants, and put the pilots in the new coordinates."""
     target = model.target()
-    rows = latents.follows_rows(target)
 
-    def calibrated(level: Any) -> Any:
-        slope, force = (y[:, 0] for y in latents.secant(target, level, latents.centre[:, None], rows))
-        return dataclasses.replace(level, precision=level.precision - slope, gradient=level.gradient - force)
+    def calibrated(level: Level) -> Level:
+        slope, force = latents.secant(target, level, latents.centre[:, None], latents.follows_data(target))
+        return dataclasses.replace(
+            level, precision=level.precision - slope[:, 0], gradient=level.gradient - force[:, 0]
+        )
 
     latents = dataclasses.replace(latents, levels=jax.lax.map(calibrated, latents.levels))
     z = latents.standardize(target, x)
     return latents, Point(z, *latents.evaluate(target, z, True))
-
-
-@compiled(quick=True, tiny=lambda *_: True)
-def start_again(job: Job, kernel: Adaptive, state: Point, schedule: Schedule, times: Any) -> Pilots:
-    """Pilots in `state`, with the untuned `kernel`, which has the latents, and a new search ahead."""
-    state = state if kernel.uses_gradient else dataclasses.replace(state, gradient=None)
-    return Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule.again(rows(job, kernel, state), *times))

@@ -36,9 +36,8 @@ class Verdict:
 
 def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past) -> tuple[Verdict, PyTree]:
     """The verdict, and the last positions. Outside a trace the verdict is in NumPy."""
-    last, findings, cost = _check_last_draw(job, kernel, chains.state)
-    latents = getattr(kernel, "latents", None)
-    inputs = chains.monitor, chains.counts, findings, cost, segment, past, 0 if latents is None else latents.found.depth
+    last, findings, cost, latent = _check_last_draw(job, kernel, chains.state)
+    inputs = chains.monitor, chains.counts, findings, cost, segment, past, latent
     if is_traced(inputs):
         return _decide(job, *inputs), last
     if chains.monitor.squares.size > _SMALL:
@@ -48,21 +47,22 @@ def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))
-def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array]:
-    """The last positions, what they show, and the cost of a step."""
-    target, plan, traits = job.model.target(), job.plan, kernel.traits()
+def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array, jax.Array]:
+    """The last positions, what they show, the cost of a step, and which of the monitor's rows are latents."""
+    target, plan, traits, latents = job.model.target(), job.plan, kernel.traits(), getattr(kernel, "latents", None)
     value, height = kernel.read(target, state), kernel.height(target, state) if traits.compares_densities else None
-    findings = CHECKS.run(LastDraw(target.space, value, height, plan.continuous, plan.rejecting))
-    return chains_first(value), *shard((findings, jnp.asarray(traits.cost(), jnp.float32)), plan.mesh, None)
+    headroom = None if latents is None else latents.headroom(target, state.free)
+    findings = CHECKS.run(LastDraw(target.space, value, height, plan.continuous, plan.rejecting, headroom))
+    latent = jnp.asarray(False) if latents is None else job.rows_of(latents.members)
+    return chains_first(value), *shard((findings, jnp.asarray(traits.cost(), jnp.float32), latent), plan.mesh, None)
 
 
 def _decide(
-    job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, segment: Segment, past: Past, depth: Any
+    job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, segment: Segment, past: Past, latent: Any
 ) -> Verdict:
     plan, steps = job.plan, segment.length
     floating = job.monitored.floating if plan.continuous else None
-    groups, standardized = plan.independent(plan.padded_chains), namespace(depth).asarray(depth > 0)
-    mixing = Mixing(monitor, plan.shared_starts, groups, floating, standardized)
+    mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, latent)
     events = Events(counts, steps, mixing, past, segment.stream == BURN_IN)
     findings = findings | CHECKS.run(mixing) | CHECKS.run(events)
     apart = findings["groups" if plan.num_groups else "chains"]

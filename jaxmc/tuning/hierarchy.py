@@ -7,6 +7,7 @@ latents are peeled off a level at a time, from the lowest up, and integrated out
 It is written against the array API. Outside a trace it runs in NumPy, and stops as soon as it finds nothing.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,7 +31,9 @@ _CERTAIN, _ABRUPT = 0.75, 2.2
 _RIVAL = 0.25  # the least share of the largest such change in a latent for which another scale counts
 _FLOORS = 0.2, 1e-7  # of D, as a share of it at the centre: after lower levels have been taken off it, and otherwise
 _OFF_RIDGE = 3  # times the pilots' usual force, at which their median is no place that the chains visit
-_FAINT = 2e-3  # a relative change of curvature, or a correlation, that may be rounding
+_FAINT = 2e-3  # a relative change of curvature, or a correlation, that is too small to count
+_ROUNDING = 2e-5  # in a second difference of gradients that are about 1
+_KINK = 1.5  # second over first difference. A kink, as in a Laplace prior, gives 2, and would make the density jump.
 
 
 class Spread(NamedTuple):
@@ -51,7 +54,7 @@ class Spread(NamedTuple):
         strain = xp.sort(xp.abs(gradient(median[:, None], True)[:, 0]) / force)[len(x) // 2]
         centre = xp.where(strain > _OFF_RIDGE, nearest, median)
         # With a power of two, and a centre that is a round multiple of it, the ends of the bracket are exact.
-        half_width = 2 ** xp.round(xp.log2(xp.maximum(xp.minimum(1 / force, sd), 1e-30)))
+        half_width = _power_of_two(xp.minimum(1 / force, sd))
         extremes = x.max(-1) - median, median - x.min(-1)
         return Spread(xp.round(centre / half_width * 64) / 64 * half_width, sd, half_width, extremes)
 
@@ -64,11 +67,11 @@ class Curvature(NamedTuple):
     change: Any  # [i, j] is the derivative of precision[i, i] in coordinate j
 
     @staticmethod
-    def at(gradient: Gradient, rows: Any, point: Any, half_width: Any) -> "Curvature":
-        xp, size = namespace(point, rows), len(point)
+    def at(gradient: Gradient, data: Any, point: Any, half_width: Any) -> "Curvature":
+        xp, size = namespace(point, data), len(point)
         steps = xp.diag(half_width)
         points = point[:, None] + xp.concatenate([steps, -steps, 0 * steps[:, :1]], 1)
-        forces = (either(rows, lambda rows: gradient(points, rows)) * half_width[:, None]).T
+        forces = (either(data, lambda data: gradient(points, data)) * half_width[:, None]).T
         forces = xp.where(xp.isfinite(forces), forces, 0)
         above, below, middle = forces[:size], forces[size:-1], forces[-1]
         return Curvature(xp.diagonal(above + below) / 2, (below - above) / 2, 2 * middle - above - below)
@@ -78,7 +81,7 @@ class Peeling(NamedTuple):
     """The levels so far, and what is left of the target, in units of the half-widths."""
 
     levels: Level
-    count: Any
+    depth: Any
     left: Any  # the coordinates that are in no level
     scales: Any  # of the levels so far
     gradient: Any
@@ -86,86 +89,116 @@ class Peeling(NamedTuple):
     done: Any
 
 
-def find_latents(gradient: Gradient, spread: Spread, has_rows: bool, rough: Any) -> tuple[Latents, Any]:
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The target around the pilots' centre, from which levels are peeled."""
+
+    gradient: Gradient
+    spread: Spread
+    whole: Curvature
+    part: Curvature  # of the terms that the change of variables is to follow
+    data: Any  # whether those include the sums over rows of data
+    allowed: Any  # which coordinates may be scales
+
+    def start(self) -> Peeling:
+        xp, centre = namespace(self.spread), self.spread.centre
+        levels = jax.tree.map(xp.asarray, Latents.none(len(centre), centre.dtype).levels)
+        everything, precision = xp.ones(len(centre), bool), xp.diagonal(self.whole.precision)
+        return Peeling(levels, xp.int32(0), everything, ~everything, self.whole.gradient, precision, xp.asarray(False))
+
+    def effects(self, now: Peeling) -> Any:
+        """[i, j] is the change in the log-curvature of i for one sd of j, if j is the scale among the two."""
+        xp, change = namespace(self.spread), self.part.change
+        # The pilots put each curvature near 1, though a scale has next to none with its latents at rest.
+        curvature = xp.maximum(now.precision, 0.25 * xp.maximum(xp.diagonal(self.whole.precision), 1))
+        change = xp.where(xp.abs(change) > _ROUNDING, change / curvature[:, None], 0)
+        # The two change each other's curvature, but only the scale changes its own.
+        claim = xp.abs(change) * (xp.abs(xp.diagonal(change)) + 5 * _ROUNDING)
+        counted = (claim > claim.T) & now.left[:, None] & now.left & ~now.scales
+        return xp.where(counted, change * (self.spread.sd / self.spread.half_width), 0)
+
+    def strength(self, effect: Any, rival: float = _RIVAL) -> Any:
+        """Of each coordinate as a scale. It counts for more if a pilot is far down the neck, where it may be stuck."""
+        xp, size = namespace(self.spread), abs(effect)
+        depth = xp.where(effect.sum(0) > 0, *self.spread.extremes) / self.spread.sd
+        squares = xp.sum(xp.where(size >= rival * size.max(1, keepdims=True), size**2, 0), 0)
+        return xp.sqrt(squares) * xp.clip(xp.nan_to_num(depth) / 3, 1, 4) * self.allowed
+
+    def peel(self, now: Peeling) -> Peeling:
+        """Find the lowest level that is left, and integrate it out."""
+        xp, effect, sd = namespace(self.spread), self.effects(now), self.spread.sd
+        strength = self.strength(effect)
+        if xp is np and strength.max() <= _STRONG:
+            return now._replace(done=np.True_)
+
+        # Move the scales towards their necks, and see whose curvature grows.
+        move = xp.where(strength > _WEAK, xp.sign(effect.sum(0)) / xp.maximum(xp.abs(effect).max(0), 1), 0)  # in sds
+        moved = Curvature.at(self.gradient, self.data, self.spread.centre + move * sd, self.spread.half_width)
+        added = moved.precision - self.part.precision
+        affected = (xp.abs(effect * (move != 0)).max(1) > _FAINT) & (strength <= _STRONG) & (now.precision > 0)
+        members, linked = _lowest(added, affected, xp.abs(xp.diagonal(self.part.change)) > _WEAK)
+        growth = xp.abs(xp.diagonal(added))
+        members &= xp.abs(xp.diagonal(moved.change - self.part.change)) < _KINK * growth
+
+        # Judge the scales again, by these members alone.
+        effect = effect * members[:, None] * ((move != 0) & ~members)
+        abrupt = xp.sum(growth / xp.where(members, now.precision, xp.inf)) > _ABRUPT * xp.abs(effect * move).sum()
+        strength = self.strength(effect, _RIVAL / 2)
+        found = strength.max() > xp.where(abrupt, _CERTAIN, _STRONG)
+        return self._without(now, members & found, (strength > _WEAK) & found, linked)
+
+    def _without(self, now: Peeling, members: Any, scales: Any, linked: Any) -> Peeling:
+        xp, found = namespace(self.spread), members.any()
+        # Higher levels keep the scales of lower ones at the centre: given their latents they matter, but not without.
+        parents = now.left & ~members & ~now.scales & (scales | (linked & members[:, None]).any(0))
+        floor = xp.where((now.depth > 0) & ~self.data, *_FLOORS) * now.precision
+        level = Level(members, parents, now.precision, now.gradient, xp.where(members, floor, 1))
+        here = (xp.arange(MAX_LEVELS) == now.depth)[:, None]
+        # Constants cannot stand for what a level takes from the likelihood's curvature, which grows with the scales.
+        variance = (1 / xp.where(members & ~self.data, now.precision, xp.inf))[:, None]
+        pull = self.whole.precision * now.gradient[:, None] + self.whole.change / 2
+        return Peeling(
+            jax.tree.map(lambda new, old: xp.where(here, new, old).astype(old.dtype), level, now.levels),
+            now.depth + found,
+            now.left & ~members,
+            now.scales | scales,
+            now.gradient - xp.sum(variance * pull, 0),
+            now.precision - xp.sum(variance * self.whole.precision**2, 0),
+            ~found | (now.depth + 1 == MAX_LEVELS),
+        )
+
+
+def find_latents(gradient: Gradient, spread: Spread, has_data: bool, rough: Any) -> tuple[Latents, Any]:
     """The latents, and which coordinates are their scales.
 
     The levels' `precision` and `gradient` are those at the centre, from which the secant is still to be taken off.
-    Following the sums over rows is costly, so it is done only for scales that are `rough` enough for it to pay, and that
-    change their own curvature.
+    Following the sums over rows of data is costly. It is done only where the other terms show no scale, and then for
+    scales that are `rough` enough for it to pay, and that change their own curvature.
     """
-    xp, size = namespace(spread), len(spread.centre)
-    nothing = jax.tree.map(xp.asarray, Latents.none(size, spread.centre.dtype))
-    whole = Curvature.at(gradient, True, spread.centre, spread.half_width)
-    # The pilots' gradients put the curvature near 1, even for a scale, which has next to none with its latents at rest.
-    diagonal, reach = xp.diagonal(whole.precision), spread.sd / spread.half_width
-    everything = xp.ones(size, bool)
-
-    def effects(of: Curvature, precision: Any, left: Any, free: Any) -> Any:
-        """[i, j] is the change in the log-curvature of i for one sd of j."""
-        effect = of.change / xp.maximum(precision, 0.25 * xp.maximum(diagonal, 1))[:, None] * reach
-        # The two change each other's curvature, but only the scale changes its own by much.
-        claim = xp.abs(effect) * (xp.abs(xp.diagonal(effect)) + _FAINT)
-        return xp.where((claim > claim.T) & left[:, None] & free, effect, 0)
-
-    def strength_of(effect: Any, rival: float = _RIVAL) -> Any:
-        """It counts for more if some pilot is far down the neck, where it may have been stuck since its start."""
-        size, depth = xp.abs(effect), xp.where(effect.sum(0) > 0, *spread.extremes) / spread.sd
-        squares = xp.sum(xp.where(size >= rival * size.max(1, keepdims=True), size**2, 0), 0)
-        return xp.sqrt(squares) * xp.clip(xp.nan_to_num(depth) / 3, 1, 4)
-
-    start = Peeling(
-        nothing.levels, nothing.found.depth, everything, ~everything, whole.gradient, diagonal, xp.asarray(False)
-    )
-    if xp is np and strength_of(effects(whole, diagonal, everything, everything), 0).max() <= _STRONG:
-        return nothing, start.scales
-    prior, rows, allowed = whole, np.False_, everything
-    if has_rows:
-        prior = Curvature.at(gradient, False, spread.centre, spread.half_width)
-        rows = strength_of(effects(prior, diagonal, everything, everything)).max() <= _STRONG
-        prior = jax.tree.map(lambda a, b: xp.where(rows, a, b), whole, prior)
-        allowed = ~rows | (rough & (xp.abs(xp.diagonal(whole.change)) * reach > 2 * _WEAK * diagonal))
-
-    def peel(now: Peeling) -> Peeling:
-        effect = effects(prior, now.precision, now.left, now.left & ~now.scales)
-        strong = strength_of(effect) * allowed > _STRONG
-        if xp is np and not strong.any():
-            return now._replace(done=np.True_)
-        scales = strength_of(effect) * allowed > _WEAK
-        move = xp.where(scales, xp.sign(effect.sum(0)) * spread.sd / xp.maximum(xp.abs(effect).max(0), 1), 0)
-        moved = Curvature.at(gradient, rows, spread.centre + move, spread.half_width)
-        added = moved.precision - prior.precision
-        affected = now.left & ~strong & (now.precision > 0) & (xp.abs(effect * scales).max(1) > _FAINT)
-        members, linked = _lowest(added, affected, xp.abs(xp.diagonal(prior.change)) > _WEAK)
-        # A kink in the bracket, as of a Laplace prior, would put jumps into the new density. It gives a ratio of 2.
-        members &= xp.abs(xp.diagonal(moved.change - prior.change)) < 1.5 * xp.abs(xp.diagonal(added))
-        strength = strength_of(effect * members[:, None], _RIVAL / 2) * (scales & ~members)
-        growth = xp.sum(xp.abs(xp.diagonal(added)) / xp.where(members, now.precision, xp.inf))
-        abrupt = growth > _ABRUPT * xp.sum(xp.abs(effect * move / spread.sd) * members[:, None])
-        scales, found = strength > _WEAK, (strength > xp.where(abrupt, _CERTAIN, _STRONG)).any()
-        # Higher levels keep the scales of lower ones at the centre: given their latents they matter, but not without.
-        parents = now.left & ~members & ~now.scales & (scales | (linked & members[:, None]).any(0))
-        floor = xp.where((now.count > 0) & ~rows, *_FLOORS) * now.precision
-        level = Level(members & found, parents & found, now.precision, now.gradient, xp.where(members, floor, 1))
-        here = (xp.arange(MAX_LEVELS) == now.count)[:, None]
-        # Constants cannot stand for what a level takes from the likelihood's curvature, which grows with the scales.
-        variance = (1 / xp.where(members & ~rows, now.precision, xp.inf))[:, None]
-        pull = whole.precision * now.gradient[:, None] + whole.change / 2
-        return Peeling(
-            jax.tree.map(lambda new, old: xp.where(here, new, old).astype(old.dtype), level, now.levels),
-            now.count + found,
-            now.left & ~members,
-            now.scales | (scales & found),
-            now.gradient - xp.sum(variance * pull, 0),
-            now.precision - xp.sum(variance * whole.precision**2, 0),
-            ~found | (now.count + 1 == MAX_LEVELS),
-        )
-
-    end = _until_done(peel, start)
-    levels, unit = end.levels, spread.half_width
+    xp, unit = namespace(spread), spread.half_width
+    whole = Curvature.at(gradient, True, spread.centre, unit)
+    survey = Survey(gradient, spread, whole, whole, np.False_, np.True_)
+    end = survey.start()
+    if xp is not np or survey.strength(survey.effects(end), 0).max() > _STRONG:
+        if has_data:
+            narrow = dataclasses.replace(survey, part=Curvature.at(gradient, False, spread.centre, unit))
+            data = narrow.strength(narrow.effects(end)).max() <= _STRONG
+            bent = xp.abs(xp.diagonal(whole.change)) * spread.sd / unit > 2 * _WEAK * end.precision
+            part = jax.tree.map(lambda a, b: xp.where(data, a, b), whole, narrow.part)
+            survey = Survey(gradient, spread, whole, part, data, ~data | (rough & bent))
+        end = _until_done(survey.peel, end)
+    levels = end.levels
     levels = Level(
         levels.members, levels.parents, levels.precision / unit**2, levels.gradient / unit, levels.floor / unit**2
     )
-    return Latents(spread.centre, unit, levels, Usage(end.count, rows, nothing.found.independent)), end.scales
+    # A latent that its parents carry far needs a wider bracket, or rounding would spoil the step from the centre.
+    bracket = xp.maximum(unit, _power_of_two(spread.sd / 4))
+    return Latents(spread.centre, spread.sd, bracket, levels, Usage(end.depth, survey.data, np.False_)), end.scales
+
+
+def _power_of_two(size: Any) -> Any:
+    xp = namespace(size)
+    return 2 ** xp.round(xp.log2(xp.maximum(size, 1e-30)))
 
 
 def _lowest(precision: Any, candidates: Any, bent: Any) -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ def test_a_funnel_that_is_left_in_fails_and_its_scale_is_named(name):
     ):
         advice = " ".join(run.problems.values())
         assert "'tau'" in advice and "standardize=True" in advice and "proposal" not in advice
-        assert ("jaxmc.hmc()" in advice) == (name != "hmc")
+        assert ("jaxmc.hmc()" in advice) == (name not in ("hmc", "gibbs"))
 
 
 def test_a_neck_that_holds_a_hundredth_of_the_mass_is_noticed():

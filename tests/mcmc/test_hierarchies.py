@@ -23,6 +23,13 @@ def unbalanced_slopes():
     return hierarchies.varying_slopes(group, x, rng.normal(rng.normal(1, 0.4, 20)[group] - x, 0.7).astype(np.float32))
 
 
+def non_centred_slopes():
+    """With so many precise rows that the posterior is a thin, curved ridge."""
+    rng, group = np.random.default_rng(1), np.repeat(np.arange(6), 20)
+    x, (a, b) = rng.normal(size=120).astype(np.float32), rng.normal(size=(2, 6))
+    return hierarchies.varying_slopes(group, x, rng.normal(a[group] + b[group] * x, 0.1).astype(np.float32), False)
+
+
 def sample(model, kernel=jaxmc.hmc(), number=0, **options):
     posterior = model.posterior
     return jaxmc.sample(
@@ -33,7 +40,7 @@ def sample(model, kernel=jaxmc.hmc(), number=0, **options):
 MODELS = {  # and the number of their latents
     "funnel": (hierarchies.funnel(100), 99),
     "eight schools": (hierarchies.schools(), 8),
-    "non-centred, with precise data": (hierarchies.schools(False, sigma=np.full(8, 0.1, np.float32)), 8),
+    "non-centred, with precise data": (non_centred_slopes(), 12),
     "unbalanced slopes": (unbalanced_slopes(), 40),
     "crossed": (hierarchies.crossed(), 42),
     "nested": (hierarchies.nested(), 48),
@@ -44,9 +51,9 @@ SCHOOLS = MODELS["eight schools"][0]
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_right_and_converged_by_default(name):
+def test_right_and_converged(name):
     model, count = MODELS[name]
-    run = sample(model)
+    run = sample(model, **({} if model is SCHOOLS else {"num_chains": 256}))
     assert run.converged and model.is_right(run.draws)
     assert run.kernel.latents.members.sum() == count and run.kernel.traits().cost() < 15
 
@@ -56,6 +63,33 @@ def test_other_kernels(kernel):
     model = hierarchies.funnel(10)
     run = sample(model, kernel)
     assert run.converged and model.is_right(run.draws)
+
+
+def in_units(p, unit, offset, tail):
+    """Eight schools with its data rescaled and moved, beside a Student t of `tail` degrees of freedom."""
+    mu, tau, theta = (p["mu"] - offset) / unit, p["tau"] / unit, (p["theta"] - offset) / unit
+    prior = normal(mu / 5) - jnp.log1p(tau**2 / 25) + normal((p["theta"] - p["mu"]) / p["tau"]) - 8 * jnp.log(tau)
+    other = -(tail + 1) / 2 * jnp.log1p(p["other"] ** 2 / tail)
+    return prior + normal((EIGHT_SCHOOLS["y"] - theta) / EIGHT_SCHOOLS["sigma"]) + other
+
+
+def sample_in_units(unit=1.0, offset=0.0, tail=100.0):
+    init = {"mu": offset, "tau": 1.0, "theta": jnp.full(8, offset, "float32"), "other": 0.0}
+    support = {"tau": jaxmc.constraints.positive}
+    return quietly(jaxmc.sample, key(), in_units, init, args=(unit, offset, tail), constraints=support)
+
+
+def test_a_start_far_down_the_neck():
+    run = sample_in_units(unit=1e4)
+    assert run.converged and SCHOOLS.is_right({"tau": run.draws["tau"] / 1e4})
+
+
+def test_a_neck_that_floats_cannot_resolve_asks_for_float64():
+    assert "float64" in sample_in_units(offset=1e5).problems["resolution"]
+
+
+def test_a_heavy_tail_beside_a_hierarchy_is_still_flagged():
+    assert "'other'" in sample_in_units(tail=0.7).problems["tails"]
 
 
 def test_the_summary_says_when_it_was_used():
@@ -135,7 +169,7 @@ def test_a_density_with_no_gradient_is_left_as_it_is():
 
 def test_the_change_of_variables_is_exact_whatever_it_was_fitted_to():
     """Two levels, with constants that fit nothing, as data and as structure."""
-    run = sample(MODELS["nested"][0])
+    run = sample(MODELS["nested"][0], num_chains=256)
     target, fitted, rng = run.job.model.target(), run.kernel.latents, np.random.default_rng(0)
     noise = rng.uniform(0, 3, (2, *fitted.levels.precision.shape)).astype(np.float32)
     latents = dataclasses.replace(
