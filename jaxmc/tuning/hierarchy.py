@@ -112,8 +112,9 @@ class Survey:
         # The pilots put each curvature near 1, though a scale has next to none with its latents at rest.
         curvature = xp.maximum(now.precision, 0.25 * xp.maximum(xp.diagonal(self.whole.precision), 1))
         change = xp.where(xp.abs(change) > _ROUNDING, change / curvature[:, None], 0)
-        # The two change each other's curvature, but only the scale changes its own.
-        claim = xp.abs(change) * (xp.abs(xp.diagonal(change)) + 5 * _ROUNDING)
+        # The two change each other's curvature, but the scale also changes its own, and those of its other latents.
+        size = xp.abs(change)
+        claim = size * (size.sum(0) - size + 5 * _ROUNDING)
         counted = (claim > claim.T) & now.left[:, None] & now.left & ~now.scales
         return xp.where(counted, change * (self.spread.sd / self.spread.half_width), 0)
 

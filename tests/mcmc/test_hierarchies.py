@@ -53,7 +53,7 @@ SCHOOLS = MODELS["eight schools"][0]
 @pytest.mark.parametrize("name", MODELS)
 def test_right_and_converged(name):
     model, count = MODELS[name]
-    run = sample(model, **({} if model is SCHOOLS else {"num_chains": 256}))
+    run = sample(model, **({} if name in ("eight schools", "binomial") else {"num_chains": 256}))
     assert run.converged and model.is_right(run.draws)
     assert run.kernel.latents.members.sum() == count and run.kernel.traits().cost() < 15
 
