@@ -114,7 +114,7 @@ class Survey:
         change = xp.where(xp.abs(change) > _ROUNDING, change / curvature[:, None], 0)
         # The two change each other's curvature, but the scale also changes its own, and those of its other latents.
         size = xp.abs(change)
-        claim = size * (size.sum(0) - size + 5 * _ROUNDING)
+        claim = size * (xp.sqrt(xp.diagonal(size) * size.sum(0)) + 5 * _ROUNDING)
         counted = (claim > claim.T) & now.left[:, None] & now.left & ~now.scales
         return xp.where(counted, change * (self.spread.sd / self.spread.half_width), 0)
 
