@@ -20,6 +20,8 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through all that was imported
+    gc.set_threshold(200_000)  # tracing makes many objects that live on
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # which makes lowering quicker
 
 
 @pytest.fixture(autouse=True, scope="module")

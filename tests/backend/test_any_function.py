@@ -30,8 +30,13 @@ def test_a_second_trace_is_the_same_program(name):
     assert first == second
 
 
+SLOW = "with_diffrax", "decompositions"  # the solver below, and test_linear_algebra.py, sample their like in every run
+
+
 @pytest.mark.as_users
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOW)) for name in TARGETS]
+)
 def test_a_default_sample_matches_importance_sampling_by_vmap(name):
     def logdensity(x):
         return normal(x) + TARGETS[name](x)
