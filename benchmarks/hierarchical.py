@@ -36,7 +36,16 @@ def main(options):
     if options.posteriordb:
         radon = functools.partial(hierarchies.radon, posteriors.data(options.posteriordb, "radon_mn"))
         cases["radon"] = radon, centre(a=("mu_a", "sigma_a"), b=("mu_b", "sigma_b"))
-    header("Model", "jaxmc, centred", "NumPyro, non-centred", "NumPyro, centred", "Ratio", "Compile, s", "NumPyro's")
+    header(
+        "Model",
+        "Right by default",
+        "jaxmc, centred",
+        "NumPyro, non-centred",
+        "NumPyro, centred",
+        "Ratio",
+        "Compile, s",
+        "NumPyro's",
+    )
     for name, (make, convert) in cases.items():
         model = make(True)
 
@@ -46,11 +55,13 @@ def main(options):
             return least_ess(draws) / seconds if model.is_right(draws) else np.nan, first
 
         a, first = rate(lambda: ours(model.posterior).draws)
+        runs = (ours(model.posterior, number=number) for number in range(10))
+        right = sum(bool(run.converged) and model.is_right(run.draws) for run in runs)
         theirs = [(np.nan, np.nan)] * 2
         for centred in (False, True) if installed("numpyro") else ():
             flat = peers.Flat(make(centred).posterior)
             run = peers.numpyro_nuts(flat, 2, 10_000 if centred else 51_200, "diagonal")
             theirs[centred] = rate(run, flat.positions if centred else lambda x: convert(flat.positions(x)))
         (b, their_first), (c, _) = theirs
-        row(name, a, b, "wrong" if np.isnan(c) else c, a / np.fmax(b, c), first, their_first)
+        row(name, f"{right} of 10", a, b, "wrong" if np.isnan(c) else c, a / np.fmax(b, c), first, their_first)
         jax.clear_caches()
