@@ -166,6 +166,8 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     check_memory(job, num_draws, execution)
     changed = history.findings["new_args"].found | (args is not None)
     history = dataclasses.replace(history, findings=history.findings | CHECKS.run(Resumption(changed, num_draws)))
+    if args is not None:  # the burn-in watched another target's tails
+        history = dataclasses.replace(history, warmup=history.warmup._replace(watched=0 * history.warmup.watched))
     with driving(job, history.key_bits, num_draws, execution, progress) as driver:
         state = state if args is None else _restart(job.model, kernel, state)
         return _draw_and_judge(driver, live, causes, driver.allocate(kernel, state, history.calibration), history)

@@ -74,3 +74,12 @@ def test_the_exponential_tail_of_a_log_scale_is_not_called_heavy():
     for number in range(5):
         run = jaxmc.sample(key(number), marginal, 0.0)
         assert run.converged and np.min(run.draws) < np.median(run.draws) - 15 * 0.2
+
+
+def test_after_new_args_the_tails_are_judged_afresh():
+    def banana(x, bend):
+        return normal(x[0]) + normal((x[1] - bend * x[0] ** 2) / 0.3)
+
+    run = quietly(jaxmc.sample, key(), banana, jnp.zeros(2), jaxmc.random_walk(), args=(1.0,))
+    assert run.history.warmup.watched > 100 and run.findings["slow_tail"].value == 0
+    assert quietly(jaxmc.resume, run, 100, args=(1.1,)).findings["slow_tail"].value > 0
