@@ -7,6 +7,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxmc
 
@@ -68,3 +69,9 @@ def finish(process):
         process.kill()
     assert process.returncode == 0, output
     return output
+
+
+def cases(names, exhaustive):
+    """Parameters, of which those that are `exhaustive` repeat a kind that the others cover in every run."""
+    assert set(exhaustive) <= set(names)
+    return [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in exhaustive)) for name in names]

@@ -73,9 +73,9 @@ ORDER = {"jit": 0, "vmap": 0, "scan": 0, "grad": 1, "jacfwd": 1, "hessian": 2}
 
 
 def cases():
-    """All 216 take eight minutes. Without `-m exhaustive`, each pair up to second order is run on one estimator."""
+    """All 216 take minutes. Without `-m exhaustive`, each pair up to second order runs on one estimator, one way."""
     for (i, outer), (j, inner), (k, name) in itertools.product(*map(enumerate, (ORDER, ORDER, ESTIMATORS))):
-        usual = (i + j) % len(ESTIMATORS) == k and ORDER[outer] + ORDER[inner] <= 2
+        usual = (i + j) % len(ESTIMATORS) == k and ORDER[outer] + ORDER[inner] <= 2 and i <= j
         usual |= (outer, inner) == ("grad", "vmap")
         yield pytest.param(outer, inner, name, marks=[] if usual else [pytest.mark.exhaustive])
 

@@ -33,6 +33,7 @@ _FLOORS = 0.2, 1e-7  # of D, as a share of it at the centre: after lower levels 
 _OFF_RIDGE = 3  # times the pilots' usual force, at which their median is no place that the chains visit
 _FAINT = 2e-3  # a relative change of curvature, or a correlation, that is too small to count
 _ROUNDING = 2e-5  # in a second difference of gradients that are about 1
+_COVERED = 0.2  # the least share of the affected coordinates in a level. In a chain of latents, few are unlinked.
 _KINK = 1.5  # second over first difference. A kink, as in a Laplace prior, gives 2, and would make the density jump.
 
 
@@ -146,6 +147,7 @@ class Survey:
         abrupt = xp.sum(growth / xp.where(members, now.precision, xp.inf)) > _ABRUPT * xp.abs(effect * move).sum()
         strength = self.strength(effect, _RIVAL / 2)
         found = strength.max() > xp.where(abrupt, _CERTAIN, _STRONG)
+        found &= members.sum() >= _COVERED * affected.sum()
         return self._without(now, members & found, (strength > _WEAK) & found, linked)
 
     def _without(self, now: Peeling, members: Any, scales: Any, linked: Any) -> Peeling:

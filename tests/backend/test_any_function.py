@@ -9,7 +9,7 @@ import pytest
 import jaxmc
 from jaxmc.core.traced import trace
 from tests.backend.targets import TARGETS
-from tests.helpers import assert_covers, key, normal
+from tests.helpers import assert_covers, cases, key, normal
 
 POINTS = np.random.default_rng(1).normal(size=(3, 40)).astype(np.float32)
 
@@ -30,12 +30,9 @@ def test_a_second_trace_is_the_same_program(name):
     assert first == second
 
 
-SLOW = "with_diffrax", "decompositions"  # the solver below, and test_linear_algebra.py, sample their like in every run
-
-
 @pytest.mark.as_users
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOW)) for name in TARGETS]
+    "name", cases(TARGETS, ["with_diffrax", "with_flax", "decompositions", "sorts_and_gathers", "special_functions"])
 )
 def test_a_default_sample_matches_importance_sampling_by_vmap(name):
     def logdensity(x):

@@ -7,7 +7,7 @@ import pytest
 import jaxmc
 from benchmarks import hierarchies
 from jaxmc import constraints
-from tests.helpers import assert_covers, key, normal, quietly
+from tests.helpers import assert_covers, cases, key, normal, quietly
 
 KERNELS = {
     "hmc": jaxmc.hmc(),
@@ -24,7 +24,7 @@ def runs(model, kernel, count, **options):
     return [quietly(jaxmc.sample, key(i), *call, constraints=posterior.constraints, **options) for i in range(count)]
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", cases(KERNELS, ["slice_sampler"]))
 def test_a_funnel_that_is_left_in_fails_and_its_scale_is_named(name):
     for run in runs(
         hierarchies.schools(), KERNELS[name], 2, standardize=False, max_warmup=300 if name in ("hmc", "gibbs") else 3000
@@ -83,3 +83,15 @@ def test_after_new_args_the_tails_are_judged_afresh():
     run = quietly(jaxmc.sample, key(), banana, jnp.zeros(2), jaxmc.random_walk(), args=(1.0,))
     assert run.history.warmup.watched > 100 and run.findings["slow_tail"].value == 0
     assert quietly(jaxmc.resume, run, 100, args=(1.1,)).findings["slow_tail"].value > 0
+
+
+def test_centred_stochastic_volatility_is_flagged():
+    y = np.random.default_rng(0).normal(size=40).astype(np.float32)
+
+    def volatility(p):
+        steps = normal((p["h"] - 0.9 * jnp.append(0, p["h"][:-1])) / p["sigma"]) - 40 * jnp.log(p["sigma"])
+        return normal(p["sigma"]) + steps + normal(y * jnp.exp(-p["h"] / 2)) - p["h"].sum() / 2
+
+    init, options = {"h": jnp.zeros(40), "sigma": 1.0}, {"num_chains": 128, "max_warmup": 200}
+    run = quietly(jaxmc.sample, key(), volatility, init, constraints={"sigma": constraints.positive}, **options)
+    assert "'sigma'" in run.problems["neck"] and run.kernel.latents is None

@@ -44,6 +44,7 @@ def test_a_multivariate_normal_with_an_lkj_prior():
     np.testing.assert_allclose(run.expectation(lambda factor: factor @ factor.T).value, np.corrcoef(y.T), atol=0.08)
 
 
+@pytest.mark.exhaustive
 def test_independent_factorisations_in_one_program_under_jit_and_vmap():
     def target(x):
         matrices = (jnp.eye(30) * (1 + y**2) + 0.1 for y in x)
