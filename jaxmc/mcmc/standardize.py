@@ -23,9 +23,10 @@ from jaxmc.tuning.metric import misfit
 from jaxmc.tuning.schedule import Schedule
 
 # The most that the pilots' force on the scales may be, as a share of what it was. Following the data makes a step over
-# five times as dear. If the latents have become Gaussian, the gain may lie in a neck that no pilot saw.
+# five times as dear. If the latents are Gaussian, the gain may lie in a neck that no pilot saw.
 _MAX_FORCE, _MAX_FORCE_WITH_DATA, _MAX_FORCE_IF_GAUSSIAN = 0.8, 0.25, 1.15
-_GAUSSIAN = 0.2  # the most mean `misfit` that counts as such
+_GAUSSIAN = 0.2  # the most mean `misfit` that counts as such, where the priors are not `normal`
+_FEW = 3  # latents. So few that are not normal are more often a bent posterior, for which the fit is unsafe.
 _STALE = 4  # sds by which the pilots' median of a parent has moved since the fit, at which it is made again
 _CORRELATED = 0.5  # a correlation, or a share of variance, that a diagonal metric copes with
 _BATCH = 64  # points at which the gradient is evaluated at once
@@ -74,12 +75,12 @@ def examine(model: Model, x: jax.Array) -> tuple[Latents, Any]:
         plain = gradient(x, True)
         spread = Spread.of(x, plain, gradient)
         rough = spread.half_width < _MAX_FORCE_WITH_DATA * spread.sd  # or else forces cannot shrink so much
-        latents, scales = find_latents(gradient, spread, model.has_data, rough)
+        latents, scales, normal = find_latents(gradient, spread, model.has_data, rough)
         if not traced and not latents.found.depth:
             return latents, None
         latents, point = _calibrate(model, latents if traced else latents.settled(), x)
         xp = namespace(x)
-        pays = _pays(latents, scales, (x, plain), (xp.asarray(point.coordinates), xp.asarray(point.gradient)))
+        pays = _pays(latents, scales, normal, (x, plain), (xp.asarray(point.coordinates), xp.asarray(point.gradient)))
         diagonal = np.False_ if traced else _is_uncorrelated(*to_host((latents, point)))
         found = Usage(xp.where(pays, latents.found.depth, 0), latents.found.data, diagonal)
         return dataclasses.replace(latents, found=found, known=None), point
@@ -94,14 +95,15 @@ def start_again(job: Job, kernel: Adaptive, latents: Latents, state: Point, sche
     return Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule)
 
 
-def _pays(latents: Latents, scales: Any, old: tuple[Any, Any], new: tuple[Any, Any]) -> Any:
+def _pays(latents: Latents, scales: Any, normal: Any, old: tuple[Any, Any], new: tuple[Any, Any]) -> Any:
     """Whether the pilots' `new` coordinates and gradients look easier than the `old`."""
     xp = namespace(old)
     members, sd = xp.asarray(latents.members), xp.asarray(latents.sd)
     before, after = (xp.sum(xp.where(scales, (g**2).mean(-1) * sd**2, 0)) ** 0.5 for _, g in (old, new))
     was, now = (xp.sum(xp.where(members, misfit(*pair), 0)) / members.sum() for pair in (old, new))
-    limit = xp.where(now < _GAUSSIAN, _MAX_FORCE_IF_GAUSSIAN, _MAX_FORCE)
-    return (now < was) & (after < xp.where(xp.asarray(latents.found.data), _MAX_FORCE_WITH_DATA, limit) * before)
+    limit = xp.where(normal | (now < _GAUSSIAN), _MAX_FORCE_IF_GAUSSIAN, _MAX_FORCE)
+    plausible = (now < was) & (normal | (members.sum() > _FEW))
+    return plausible & (after < xp.where(xp.asarray(latents.found.data), _MAX_FORCE_WITH_DATA, limit) * before)
 
 
 def _is_uncorrelated(latents: Latents, point: Point) -> Any:

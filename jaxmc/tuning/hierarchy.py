@@ -87,6 +87,7 @@ class Peeling(NamedTuple):
     scales: Any  # of the levels so far
     gradient: Any
     precision: Any  # only its diagonal
+    normal: Any  # whether the terms that hold the scales are quadratic in every latent so far
     done: Any
 
 
@@ -105,7 +106,16 @@ class Survey:
         xp, centre = namespace(self.spread), self.spread.centre
         levels = jax.tree.map(xp.asarray, Latents.none(len(centre), centre.dtype).levels)
         everything, precision = xp.ones(len(centre), bool), xp.diagonal(self.whole.precision)
-        return Peeling(levels, xp.int32(0), everything, ~everything, self.whole.gradient, precision, xp.asarray(False))
+        return Peeling(
+            levels,
+            xp.int32(0),
+            everything,
+            ~everything,
+            self.whole.gradient,
+            precision,
+            xp.asarray(True),
+            xp.asarray(False),
+        )
 
     def effects(self, now: Peeling) -> Any:
         """[i, j] is the change in the log-curvature of i for one sd of j, if j is the scale among the two."""
@@ -139,8 +149,8 @@ class Survey:
         added = moved.precision - self.part.precision
         affected = (xp.abs(effect * (move != 0)).max(1) > _FAINT) & (strength <= _STRONG) & (now.precision > 0)
         members, linked = _lowest(added, affected, xp.abs(xp.diagonal(self.part.change)) > _WEAK)
-        growth = xp.abs(xp.diagonal(added))
-        members &= xp.abs(xp.diagonal(moved.change - self.part.change)) < _KINK * growth
+        growth, bend = xp.abs(xp.diagonal(added)), xp.abs(xp.diagonal(moved.change - self.part.change))
+        members &= bend < _KINK * growth
 
         # Judge the scales again, by these members alone.
         effect = effect * members[:, None] * ((move != 0) & ~members)
@@ -148,7 +158,9 @@ class Survey:
         strength = self.strength(effect, _RIVAL / 2)
         found = strength.max() > xp.where(abrupt, _CERTAIN, _STRONG)
         found &= members.sum() >= _COVERED * affected.sum()
-        return self._without(now, members & found, (strength > _WEAK) & found, linked)
+        members &= found
+        now = now._replace(normal=now.normal & (xp.sum(bend * members) <= _WEAK * xp.sum(growth * members)))
+        return self._without(now, members, (strength > _WEAK) & found, linked)
 
     def _without(self, now: Peeling, members: Any, scales: Any, linked: Any) -> Peeling:
         xp, found = namespace(self.spread), members.any()
@@ -167,12 +179,13 @@ class Survey:
             now.scales | scales,
             now.gradient - xp.sum(variance * pull, 0),
             now.precision - xp.sum(variance * self.whole.precision**2, 0),
+            now.normal,
             ~found | (now.depth + 1 == MAX_LEVELS),
         )
 
 
-def find_latents(gradient: Gradient, spread: Spread, has_data: bool, rough: Any) -> tuple[Latents, Any]:
-    """The latents, and which coordinates are their scales.
+def find_latents(gradient: Gradient, spread: Spread, has_data: bool, rough: Any) -> tuple[Latents, Any, Any]:
+    """The latents, which coordinates are their scales, and whether their priors are normal.
 
     The levels' `precision` and `gradient` are those at the centre, from which the secant is still to be taken off.
     Following the sums over rows of data is costly. It is done only where the other terms show no scale, and then for
@@ -196,7 +209,11 @@ def find_latents(gradient: Gradient, spread: Spread, has_data: bool, rough: Any)
     )
     # A latent that its parents carry far needs a wider bracket, or rounding would spoil the step from the centre.
     bracket = xp.maximum(unit, _power_of_two(spread.sd / 4))
-    return Latents(spread.centre, spread.sd, bracket, levels, Usage(end.depth, survey.data, np.False_)), end.scales
+    return (
+        Latents(spread.centre, spread.sd, bracket, levels, Usage(end.depth, survey.data, np.False_)),
+        end.scales,
+        end.normal,
+    )
 
 
 def _power_of_two(size: Any) -> Any:

@@ -120,6 +120,14 @@ def test_the_tuned_kernel_takes_and_gives_the_users_coordinates():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=0.01), state.position, position)
 
 
+@pytest.mark.exhaustive
+def test_correlated_predictors_do_not_hide_a_shared_scale():
+    model = hierarchies.ridge()
+    for number in range(12):
+        run = sample(model, number=number)
+        assert run.converged and model.is_right(run.draws)
+
+
 @pytest.mark.parametrize("kernel", [jaxmc.nuts(), jaxmc.random_walk()], ids=["nuts", "random_walk"])
 def test_other_kernels(kernel):
     model = hierarchies.funnel(10)
