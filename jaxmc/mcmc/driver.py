@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmc._backend.thread_pool import Step
 from jaxmc.checkpoint.checkpoint import Checkpoint
+from jaxmc.core.devices import to_host
 from jaxmc.core.latents import Latents
 from jaxmc.core.tree import where
 from jaxmc.kernels.adaptive import Warmup
@@ -195,8 +196,8 @@ class HostDriver:
 
     def _tune(self, part: str, pilots: Any, until: Any, refine: Any) -> Any:
         """Tune in chunks, saving the pilots as that `part` of the checkpoint."""
-        step, last_steps = int(pilots.schedule.step), int(pilots.schedule.refinement) if refine else 0
-        while step < min(until, int(pilots.schedule.search_end) + last_steps):
+        step = int(pilots.schedule.step)
+        while to_host(pilots.schedule).goes_on(until, refine):
             stop = np.int32(min(step + self.pacer.budget, until))
             pilots = self.pacer.time(
                 "tuning", functools.partial(warmup.tune, self.job, pilots, self.key_bits, stop, refine)
