@@ -12,7 +12,7 @@ from jaxmc.checkpoint.names import ADDED, map_named, named_leaves
 from jaxmc.core.devices import agreed, spans_processes, to_host
 from jaxmc.core.tree import is_key
 
-_PARTS = {"identity", "pilots", "latents", "standardized", "burn_in", "chains", "clock", "moments"}
+_PARTS = {"identity", "pilots", "latents", "standardized", "modes", "burn_in", "chains", "clock", "moments"}
 
 
 class Checkpoint:
@@ -36,9 +36,13 @@ class Checkpoint:
         if not self._names:
             self._write({"identity": identity})
 
+    def has(self, part: str) -> bool:
+        """Whether the file held it when it was opened."""
+        return part in self._names
+
     def restore[T](self, part: str, fresh: T) -> T:
         """What was saved as `part`, arranged and placed like `fresh`, or else `fresh` itself."""
-        if part not in self._names:
+        if not self.has(part):
             return fresh
         saved = self._archive.read(part)
 

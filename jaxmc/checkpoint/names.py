@@ -21,9 +21,11 @@ def _same(*fields: str) -> dict[str, str]:
 _FIELDS: dict[str, dict[str, str]] = {
     # The stages
     "Pilots": _same("kernel", "state", "schedule"),
-    "Schedule": _same("step", "window", "window_end", "search_end", "refinement", "quartiles", "heights", "discards"),
+    "Schedule": _same("step", "window", "window_end", "search_end", "refinement", "quartiles", "heights", "discards")
+    | _same("earlier"),
+    "Weighed": _same("kernel", "state", "steps", "too_many"),
     "Discards": _same("count", "log_mass"),
-    "BurnIn": {"segment": ".clock"} | _same("over", "capped"),
+    "BurnIn": {"segment": ".clock"} | _same("over", "capped", "stalled", "disagreements"),
     "Finding": _same("found", "value", "row"),
     "Segment": _same("stream", "origin", "step", "draws", "thin", "stride"),
     "Chains": _same("state", "counts", "monitor", "moments"),
@@ -46,6 +48,10 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Law": _same("source", "density"),
     "Enumeration": _same("values"),
     "Wrapper": _same("kernel"),
+    "Jumping": _same("modes"),
+    "JumpingHamiltonian": _same("scales"),
+    "JumpingTempering": _same("unseen"),
+    "Modes": _same("centres", "factors", "inverses", "log_masses", "count"),
     "Cycle": _same("kernels"),
     "Mixture": _same("weights"),
     "ParallelTempering": _same("betas", "reference"),
@@ -74,6 +80,7 @@ _EVENTS = {
 }
 # The ends of the names that files from 0.4.0 lack. Those arrays start from zero.
 ADDED = ".blocked", "['_shortened']", "['_high']", "['_rough_when_high']", "['rough']"
+ADDED += ".earlier", ".stalled", ".disagreements"
 # The classes by whose names a run's identity describes its kernel and its constraints.
 _CLASSES = {
     name: name
@@ -81,6 +88,7 @@ _CLASSES = {
         ("RandomWalk", "MALA", "HMC", "NUTS", "Slice", "EllipticalSlice", "Ensemble", "Metropolis"),
         ("MetropolisHastings", "Conditional", "Enumeration", "Block", "Gibbs", "RandomScan", "Mixture"),
         ("Coordinatewise", "Chromatic", "ParallelTempering", "Bounded", "Simplex", "Ordered", "CorrCholesky"),
+        ("JumpingHamiltonian", "JumpingTempering"),
     )
     for name in names
 }

@@ -12,14 +12,19 @@ from jaxmc.convergence.findings import Checks, Finding, Kind
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.space import Space
 from jaxmc.core.tree import all_per_chain, count_chains, either, is_float, namespace
+from jaxmc.tuning.modes import MAX_MODES
 
 CHECKS = Checks()
 check = CHECKS.add
 
-_MODES = (
-    "If the target has separated modes, use jaxmc.parallel_tempering(kernel) or jaxmc.smc. If it mixes slowly, "
-    "reparametrise, or raise num_warmup. If it is improper, give every leaf a prior."
+_LABELS = (
+    "If labels can switch, as a mixture's do, declare constraints.ordered, or use record= to keep what they share."
 )
+_MODES = (
+    "If the target has separated modes, use jaxmc.hmc(), jaxmc.parallel_tempering(kernel) or jaxmc.smc. "
+    f"{_LABELS} If it mixes slowly, reparametrise, or raise num_warmup. If it is improper, give every leaf a prior."
+)
+_WEIGHT_ERROR = 0.025  # the most that the standard error of a mode's weight may be, going by the jumps into it
 # The most that a tail's crossing time may exceed the chains' age. A Gaussian's is about 50 autocorrelation times. In
 # trials, necks and bananas that were cut short had 17 to 1,000, and targets that came out right under 8.
 _LAG = 14
@@ -307,8 +312,49 @@ def slow_tail(events: Events) -> Finding | None:
     "The warm-up discarded chains from a region that may hold mass (log-mass {value:+.1f} against what was kept). Use "
     "jaxmc.parallel_tempering(kernel) or jaxmc.smc.",
 )
-def discarded(tuning: Tuning) -> Finding:
-    return Finding.of(tuning.log_mass_lead > -5, tuning.log_mass_lead)
+def discarded(tuning: Tuning) -> Finding | None:
+    return None if tuning.log_mass_lead is None else Finding.of(tuning.log_mass_lead > -5, tuning.log_mass_lead)
+
+
+@check(
+    Tuning,
+    "The chains left init for a region with far less mass (log-mass {value:+.1f} against it). Check that the kernel "
+    "suits the target's scale there, or use jaxmc.hmc().",
+)
+def below_start(tuning: Tuning) -> Finding | None:
+    """A region's log-mass is its mean log-density plus its entropy, and no law has more entropy than a normal."""
+    if (pilots := tuning.pilots) is None:
+        return None
+    x = pilots.coordinates
+    entropy = jnp.log(jnp.maximum(x.std(-1), jnp.finfo(x.dtype).eps * jnp.abs(x[:, 0]))).sum() + 1.42 * len(x)
+    lead = pilots.logdensity.max() + entropy - tuning.start_mass
+    return Finding.of(lead < -10, lead)
+
+
+@check(
+    Tuning,
+    f"The warm-up found more than {MAX_MODES} modes, and the chains visit only that many. {_LABELS} "
+    "Otherwise use jaxmc.parallel_tempering(kernel) or jaxmc.smc.",
+    Kind.OTHER,
+)
+def many_modes(tuning: Tuning) -> Finding | None:
+    return None if tuning.too_many_modes is None else Finding.of(tuning.too_many_modes)
+
+
+@check(
+    Events,
+    "The chains jumped into one of the modes only {value:.0f} times, too few to back its weight. Raise num_draws, or use "
+    f"jaxmc.parallel_tempering(kernel) or jaxmc.smc. {_LABELS}",
+)
+def jumps(events: Events) -> Finding | None:
+    """After n visits to a mode of weight w, the variance of its share of the time is at most 2 (w (1 - w))^2 / n."""
+    if events.mode_weights is None:
+        return None
+    xp, entries = namespace(events.counts), events.by_chain["_entered"].sum(-1)
+    seen = events.by_chain["_in_mode"].sum(-1) / events.transitions
+    spread = xp.maximum(*(w * (1 - w) for w in (seen, events.mode_weights)))
+    excess = 2 * (spread / _WEIGHT_ERROR) ** 2 / (entries + 0.5)
+    return Finding.of(excess.max() > 1, entries[excess.argmax()])
 
 
 @check(
@@ -323,7 +369,16 @@ def round_trips(events: Events) -> Finding:
 
 @check(BurnInEnd, "Burn-in reached its cap of {value:.0f} steps before the chains agreed on {where}. " + _MODES)
 def burn_in(end: BurnInEnd) -> Finding:
-    return Finding.of(end.capped, end.steps, end.row)
+    return Finding.of(end.capped & ~end.stalled, end.steps, end.row)
+
+
+@check(
+    BurnInEnd,
+    "Burn-in ended after {value:.0f} steps, since more had stopped helping: the chains stay apart in {where}, as they "
+    "do in separated modes. Give max_warmup to go on regardless. " + _MODES,
+)
+def stalled(end: BurnInEnd) -> Finding:
+    return Finding.of(end.stalled, end.steps, end.row)
 
 
 # Notes, which fail nothing

@@ -17,10 +17,13 @@ from jaxmc.kernels.info import Info
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """The pilots that the warm-up replaced: how many, and their best log-mass over that of the rest."""
+    """The end of tuning. What does not apply to the kernel is None."""
 
-    replaced: Any
-    log_mass_lead: Any
+    replaced: Any  # how many pilots were
+    log_mass_lead: Any  # their best log-mass, over that of the rest
+    start_mass: Any  # the log-mass of a box around the start
+    pilots: Any  # their unconstrained coordinates and log-densities
+    too_many_modes: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,7 @@ class BurnInEnd:
     capped: Any  # whether it ended with the chains unsettled
     steps: Any
     row: Any  # the least settled
+    stalled: Any  # whether it did so because longer rounds had stopped helping
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Events:
     mixing: Mixing
     past: Past
     burning_in: Any
+    mode_weights: Any  # as the warm-up estimated them, if the chains jump and their groups cannot vouch for the jumps
 
     @functools.cached_property
     def by_chain(self) -> dict[str, Any]:

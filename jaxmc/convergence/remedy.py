@@ -4,12 +4,13 @@ from jaxmc.kernels.adaptive import Adaptive
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.combinator import innermost
 from jaxmc.kernels.hmc import HMC
+from jaxmc.kernels.jumping import without_jumps
 from jaxmc.kernels.metropolis import Metropolis, MetropolisHastings
 
 
 def remedy(kernel: Kernel, tuned: bool, standardize: bool) -> str:
     """For a run that was `tuned` by a warm-up or not, and was given that `standardize`."""
-    parts = list(innermost(kernel))
+    parts, kernel = list(innermost(kernel)), without_jumps(kernel)
     adaptive, advice = [part for part in parts if isinstance(part, Adaptive)], []
     if any(isinstance(part, Metropolis | MetropolisHastings) for part in parts):
         advice.append("Check that your proposal changes every entry, and widen its tails.")

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.tracers import is_traced
+
 PyTree = Any
 
 
@@ -65,6 +67,20 @@ def either[T](flag: Any, fn: Callable[[bool], T]) -> T:
     if isinstance(flag, jax.Array):
         return jax.lax.cond(flag, lambda: fn(True), lambda: fn(False))
     return fn(bool(flag))
+
+
+def while_loop[T](going: Callable[[T], Any], step: Callable[[T], T], carry: T, traced: bool) -> T:
+    """JAX's loop if `traced`, and otherwise Python's, so that `step` is compiled only if it is needed."""
+    if traced:
+        return jax.lax.while_loop(going, step, carry)
+    while going(carry):
+        carry = step(carry)
+    return carry
+
+
+def only_if[T](flag: Any, fn: Callable[[T], T], value: T) -> T:
+    """`fn(value)` or `value`. It is a loop of at most one turn, since under `vmap` a `cond` would always call `fn`."""
+    return while_loop(lambda carry: carry[0], lambda carry: (False, fn(carry[1])), (flag, value), is_traced(flag))[1]
 
 
 def take_chains[T](tree: T, index: Any) -> T:

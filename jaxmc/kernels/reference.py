@@ -11,6 +11,7 @@ from jaxmc.core.traced import with_args
 from jaxmc.core.tree import PyTree, count_chains, pytree
 from jaxmc.distributions.law import Law
 from jaxmc.kernels.base import Setting
+from jaxmc.random.noise import Noise
 
 
 @pytree
@@ -49,6 +50,13 @@ class Reference:
             return -0.5 * squares - _floats(space).space.constrain(free)[1]
 
         return evaluate
+
+    def scatter(self, noise: Noise, space: Space) -> jax.Array:
+        """Unconstrained coordinates from the prior, or from the Gaussian with anything down to a tenth of its width."""
+        if self.prior is not None:
+            return space.unconstrain(self.prior.draw(noise)[0])
+        z, width = noise.normal((space.dimension,), space.dtype), 0.1 ** noise["width"].uniform((), space.dtype)
+        return self.loc[:, None] + width * self.scale[:, None] * z
 
     def around(self, cold: jax.Array | None) -> "Reference":
         """Moved towards covering the `cold` chains, and twenty times the width of the modes that they are in."""

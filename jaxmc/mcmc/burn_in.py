@@ -14,6 +14,10 @@ from jaxmc.mcmc.loop import BURN_IN, Chains, Segment
 from jaxmc.mcmc.verdict import judge
 
 _MAX_EVALUATIONS, _MIN_CAP = 2**15, 256  # the default cap: evaluations by each chain, but no fewer than so many steps
+# Burn-in has stalled if a round four times as long left this share of the disagreement. Chains that are merely slow
+# leave a quarter to a half. The round must be long enough for a crossing between modes to show, if one can happen at a
+# useful rate: so many steps of all chains together, and so many of each.
+_STALLED, _PATIENCE, _MIN_PATIENCE = 0.9, 2**17, 64
 
 
 @pytree
@@ -23,6 +27,8 @@ class BurnIn:
     segment: Segment
     over: Any
     capped: Finding
+    stalled: Any
+    disagreements: Any  # of the last two rounds, the older first
 
 
 def burn_in(
@@ -42,19 +48,26 @@ def burn_in(
         )
         cap = xp.maximum(_MAX_EVALUATIONS / verdict.cost, _MIN_CAP).astype(np.int32) if limit is None else limit
         again = verdict.unsettled & ~verdict.hopeless & (exact is None)
-        over = ~again | (spent + length > cap)
-        return chains, BurnIn(_round(plan, spent, length), over, Finding.of(again & over, spent, verdict.row))
+        patient = burn.segment.length < max(_PATIENCE // plan.padded_chains, _MIN_PATIENCE)
+        stalled = again & ~patient & (limit is None) & (verdict.disagreement > _STALLED * burn.disagreements[0])
+        over = ~again | stalled | (spent + length > cap)
+        latest = xp.where(verdict.disagreement > 0, verdict.disagreement, xp.inf)
+        recent = xp.stack([burn.disagreements[1], latest]).astype(np.float32)
+        return chains, BurnIn(
+            _round(plan, spent, length), over, Finding.of(again & over, spent, verdict.row), stalled, recent
+        )
 
+    fresh = Finding.of(False), np.False_, np.full(2, np.inf, np.float32)
     if exact is not None:
-        first = BurnIn(Segment.of(BURN_IN, 0, 0, 1, exact, 1), exact == 0, Finding.of(False))
+        first = BurnIn(Segment.of(BURN_IN, 0, 0, 1, exact, 1), exact == 0, *fresh)
     else:
         length = 4 if plan.num_groups else 64  # split R-hat needs longer chains than nested R-hat does
         segment = _round(plan, 0, length if limit is None else namespace(limit).minimum(length, limit))
-        first = BurnIn(segment, np.False_, Finding.of(False))
+        first = BurnIn(segment, np.False_, *fresh)
     chains, burn = driver.burn_in(one_round, chains, first)
     steps = tuned + burn.segment.origin
     past = Past(steps, burn.segment.length // 2 * (~burn.capped.found & (exact is None)))
-    return chains, past, CHECKS.run(BurnInEnd(burn.capped.found, steps, burn.capped.row))
+    return chains, past, CHECKS.run(BurnInEnd(burn.capped.found, steps, burn.capped.row, burn.stalled))
 
 
 def _round(plan: Plan, origin: Any, length: Any) -> Segment:

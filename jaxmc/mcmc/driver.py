@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,29 @@ from jaxmc._backend.thread_pool import Step
 from jaxmc.checkpoint.checkpoint import Checkpoint
 from jaxmc.core.devices import to_host
 from jaxmc.core.latents import Latents
-from jaxmc.core.tree import where
+from jaxmc.core.tree import only_if, where
 from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel
-from jaxmc.mcmc import loop, standardize, warmup
+from jaxmc.mcmc import loop, populations, scouts, standardize, tempered, warmup
 from jaxmc.mcmc.blocks import OneBlock, in_blocks, instructions
 from jaxmc.mcmc.draw_buffer import HostDraws, advance_and_gather, buffer_shape
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.progress import Pacer
-from jaxmc.mcmc.warmup import Pilots
+from jaxmc.mcmc.warmup import Pilots, Weighed
 
 Packs = tuple[jax.Array, ...] | None  # of the draws, unless only moments are kept
 _NEVER = np.int32(2**30)
 _MANY_BLOCKS = 50  # for one thread, beyond which chunks last longer, since each visit to a block costs a copy of it
+
+
+class Extras(NamedTuple):
+    """What a warm-up may do besides tuning."""
+
+    standardize: bool
+    jump: bool  # send scouts, and tune pilots in each mode
+    search_when_hot: bool
 
 
 @dataclasses.dataclass
@@ -40,22 +48,46 @@ class TracedDriver:
     num_draws: int
     execution: Execution
 
-    def tune(self, pilots: Pilots) -> Pilots:
-        return warmup.tune(self.job, pilots, self.key_bits, _NEVER, np.True_)
+    def tune(self, kernel: Any, pilots: Pilots, times: Any, may: Extras) -> tuple[Pilots, Weighed | None]:
+        """The tuned pilots, and what takes their place if modes were weighed. The `kernel` is the untuned one."""
+        job, key_bits = self.job, self.key_bits
+        if may.standardize:
+            idle = dataclasses.replace(kernel, latents=Latents.none(kernel.dimension, job.model.space.dtype))
+            state = dataclasses.replace(pilots.state, own=pilots.state.coordinates)
+            pilots = Pilots(idle.begin_tuning(job.plan.num_pilots), state, pilots.schedule)
 
-    def tune_and_standardize(self, kernel: Any, pilots: Pilots, times: Any) -> Pilots:
-        """`tune`, with a look for latents after each search. The `kernel` is the untuned one."""
+        def tune(pilots: Pilots, first: Any) -> Pilots:
+            if may.standardize:
+                return self._tune_and_standardize(kernel, pilots, times, first)
+            return warmup.tune(job, pilots, key_bits, _NEVER, np.True_)
+
+        if not may.jump:
+            pilots = tune(pilots, True)
+            return pilots, tempered.weigh(job, pilots, key_bits) if may.search_when_hot else None
+
+        def survey(pilots: Pilots) -> tuple[Pilots, populations.Populations]:
+            return pilots, populations.begin(job, pilots, scouts.survey(job, pilots, key_bits))
+
+        def turn(carry: Any) -> Any:  # one loop for the first pilots and each mode's, so that `tune` is compiled once
+            _, first, pilots, surveyed = carry
+            pilots = tune(pilots, first)
+            original, found = only_if(first, lambda _: survey(pilots), surveyed)
+            found, pilots, more = populations.add(job, found, pilots, first, times)
+            return more, False, pilots, (original, found)
+
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(survey, pilots))
+        pilots, found = jax.lax.while_loop(lambda carry: carry[0], turn, (True, True, pilots, nothing))[-1]
+        return pilots, populations.weigh(job, found, pilots, times)
+
+    def _tune_and_standardize(self, kernel: Any, pilots: Pilots, times: Any, looking: Any) -> Pilots:
+        """If `looking`, each search is followed by a look for latents."""
         job, latest = self.job, standardize.latest(times)
 
-        def look(carry: Any) -> Any:
-            *_, pilots = carry
+        def look(carry: tuple[Any, Any]) -> tuple[Any, Pilots]:
+            pilots = carry[1]
             latents, state = standardize.examine(job.model, pilots.state.own)
-            used = latents.found.depth > 0
-            return (
-                False,
-                used,
-                where(used, standardize.start_again(job, kernel, latents, state, pilots.schedule, times), pilots),
-            )
+            again = standardize.start_again(job, kernel, latents, state, pilots.schedule, times)
+            return latents.found.depth > 0, where(latents.found.depth > 0, again, pilots)
 
         def turn(carry: Any) -> Any:  # one loop for the searches and the refinement, so that `tune` is compiled once
             _, searching, pilots = carry
@@ -63,14 +95,9 @@ class TracedDriver:
             tuned: Any = pilots.kernel.kernel if isinstance(pilots.kernel, Warmup) else pilots.kernel
             latents = tuned.latents
             due = searching & ((latents.found.depth == 0) | standardize.is_stale(latents, pilots, times))
-            # Not a `cond`, which under `vmap` would look every time.
-            _, used, pilots = jax.lax.while_loop(lambda carry: carry[0], look, (due, False, pilots))
-            return searching, used, pilots
+            return searching, *only_if(due, look, (False, pilots))
 
-        idle = dataclasses.replace(kernel, latents=Latents.none(kernel.dimension, job.model.space.dtype))
-        state = dataclasses.replace(pilots.state, own=pilots.state.coordinates)
-        pilots = Pilots(idle.begin_tuning(job.plan.num_pilots), state, pilots.schedule)
-        return jax.lax.while_loop(lambda carry: carry[0], turn, (True, True, pilots))[-1]
+        return jax.lax.while_loop(lambda carry: carry[0], turn, (True, looking, pilots))[-1]
 
     def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
         """The chains that the methods below take. From here on, the kernel is fixed."""
@@ -113,10 +140,43 @@ class HostDriver:
     pacer: Pacer
     checkpoint: Checkpoint | None = None
 
-    def tune(self, pilots: Pilots) -> Pilots:
-        return self._finish_tuning("pilots", self._restore("pilots", pilots))
+    def tune(self, kernel: Any, pilots: Pilots, times: Any, may: Extras) -> tuple[Pilots, Weighed | None]:
+        if may.standardize:
+            pilots = self._tune_and_standardize(kernel, pilots, times)
+        else:
+            pilots = self._tune("pilots", self._restore("pilots", pilots), _NEVER, np.True_)
+        weighed = self._weigh(pilots, times, may) if may.jump or may.search_when_hot else None
+        self.pacer.budget = max(self.pacer.budget * self.job.plan.num_pilots // self.job.plan.padded_chains, 1)
+        return pilots, None if weighed is None else weighed.settled()
 
-    def tune_and_standardize(self, kernel: Any, pilots: Any, times: Any) -> Pilots:
+    def _weigh(self, pilots: Pilots, times: Any, may: Extras) -> Weighed | None:
+        """Only the result is saved. Chains that were saved without one go on without one."""
+        job, key_bits = self.job, self.key_bits
+
+        def begin() -> populations.Populations:
+            return populations.begin(job, pilots, scouts.survey(job, pilots, key_bits))
+
+        if self.checkpoint is not None and self.checkpoint.has("chains"):
+            if not self.checkpoint.has("modes"):
+                return None
+            if may.jump:
+                return self._restore("modes", jax.eval_shape(lambda: populations.weigh(job, begin(), pilots, times)))
+            return self._restore("modes", jax.eval_shape(lambda: tempered.weigh(job, pilots, key_bits)))
+        if not may.jump:
+            weighed = tempered.weigh(job, pilots, key_bits)
+        elif to_host((survey := scouts.survey(job, pilots, key_bits)).wanted).any():
+            found, sent, more = populations.add(job, populations.begin(job, pilots, survey), pilots, np.True_, times)
+            while more:
+                found, sent, more = populations.add(
+                    job, found, self._tune(None, sent, _NEVER, np.True_), np.False_, times
+                )
+            weighed = populations.weigh(job, found, pilots, times)
+        else:
+            weighed = None
+        self._stage_ended(modes=weighed)
+        return weighed
+
+    def _tune_and_standardize(self, kernel: Any, pilots: Any, times: Any) -> Pilots:
         job, latest, part = self.job, standardize.latest(times), "pilots"
 
         def search(latents: Latents, state: Any, saved: bool) -> Any:
@@ -142,7 +202,7 @@ class HostDriver:
             self._stage_ended(latents=latents)
             part, pilots = "standardized", search(latents, state, False)
             due = standardize.is_stale(latents, pilots, times)
-        return self._finish_tuning(part, pilots)
+        return self._tune(part, pilots, _NEVER, np.True_)
 
     def allocate(self, kernel: Kernel, state: Any, calibration: Any) -> Chains:
         job, count = self.job, self.job.plan.padded_chains
@@ -194,8 +254,8 @@ class HostDriver:
         """Otherwise one buffer on the device holds them all."""
         return self.execution.one_cpu or self.checkpoint is not None
 
-    def _tune(self, part: str, pilots: Any, until: Any, refine: Any) -> Any:
-        """Tune in chunks, saving the pilots as that `part` of the checkpoint."""
+    def _tune(self, part: str | None, pilots: Any, until: Any, refine: Any) -> Any:
+        """Tune in chunks, saving the pilots as that `part` of the checkpoint, if there is one."""
         step = int(pilots.schedule.step)
         while to_host(pilots.schedule).goes_on(until, refine):
             stop = np.int32(min(step + self.pacer.budget, until))
@@ -204,13 +264,10 @@ class HostDriver:
             )
             before, step = step, int(pilots.schedule.step)
             self.pacer.did(step - before, step, None)
-            self._save(**{part: pilots})
-        self._stage_ended(**{part: pilots})
-        return pilots
-
-    def _finish_tuning(self, part: str, pilots: Pilots) -> Pilots:
-        pilots, plan = self._tune(part, pilots, _NEVER, np.True_), self.job.plan
-        self.pacer.budget = max(self.pacer.budget * plan.num_pilots // plan.padded_chains, 1)
+            if part is not None:
+                self._save(**{part: pilots})
+        if part is not None:
+            self._stage_ended(**{part: pilots})
         return pilots
 
     def _chunk(self, stage: str, chains: Chains, segment: Segment, draws: HostDraws | None) -> tuple[Chains, Segment]:

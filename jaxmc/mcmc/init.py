@@ -17,6 +17,8 @@ from jaxmc.distributions.law import KEY, as_key
 from jaxmc.kernels.base import Kernel, continuous_leaves, usable
 from jaxmc.random.noise import Noise
 
+RADIUS = 2  # of the dispersal around one position, in unconstrained units
+EXACT = 8  # the chain that starts at that position itself
 _ATTEMPTS = 60  # at a random start: the nearest of them are within a float32's precision of the position
 
 
@@ -80,11 +82,14 @@ class Starts:
             return self.source.output
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[not self.single :], x.dtype), self.source)
 
-    def place(self, noise: Noise, kernel: Kernel, target: Target) -> Placed:
-        """A random start is redrawn until it is usable. A checkpoint is recognised by these values, so keep them."""
+    def place(self, noise: Noise, kernel: Kernel, target: Target, reach: Any) -> Placed:
+        """A random start is redrawn until it is usable. The chains that are `near` are dispersed `reach` times as far.
+
+        A checkpoint is recognised by the first 8 values with a `reach` of 1, so keep those.
+        """
 
         def attempt(turn: Any) -> Placed:
-            value = self._draw(noise.at(turn), target.space, turn)
+            value = self._draw(noise.at(turn), target.space, turn, reach)
             state = kernel.start(target, value)
             return Placed(state, value, usable(kernel, target, state) & target.space.contains(value))
 
@@ -103,7 +108,7 @@ class Starts:
 
         return jax.lax.while_loop(unfinished, again, (jnp.int32(0), nothing))[1]
 
-    def _draw(self, noise: Noise, space: Space, turn: Any) -> PyTree:
+    def _draw(self, noise: Noise, space: Space, turn: Any, reach: Any) -> PyTree:
         if isinstance(self.source, Traced):
             return over_chains(self.source)(jnp.stack(noise.words()))
         if self.count is not None:
@@ -118,15 +123,21 @@ class Starts:
             return value
         # After a few tries, every other one is nearer, in case the support is small. The last is the position itself.
         part = space.part(list(self.dispersed))
-        radius = jnp.where((turn < 5) | (turn % 2 == 0), 2, 2.0 ** ((5 - turn) / 2)).astype(part.space.dtype)
+        radius = jnp.where((turn < 5) | (turn % 2 == 0), RADIUS, 2.0 ** ((5 - turn) / 2)).astype(part.space.dtype)
         centre = part.space.unconstrain(repeat_chains(part.get(self.source), 1))
         # The branch keeps XLA from compiling the generator once for each leaf.
         shape = part.space.dimension, noise.num_chains
         u = jax.lax.cond(
             turn < _ATTEMPTS, lambda: noise.uniform(shape[:1], centre.dtype), lambda: jnp.zeros(shape, centre.dtype)
         )
-        free = centre + radius * (2 * u - 1)
-        return where(turn == _ATTEMPTS, value, part.set(value, part.space.constrain(free)[0]))
+        free = centre + radius * jnp.where(near(shape[1]), reach, 1).astype(radius.dtype) * (2 * u - 1)
+        exact = (turn == _ATTEMPTS) | ((turn == 0) & (np.arange(shape[1]) == EXACT))
+        return where(exact, value, part.set(value, part.space.constrain(free)[0]))
+
+
+def near(num_chains: int) -> np.ndarray:
+    """The chains whose dispersal follows the target's scale. The rest keep theirs, in case the start is on a spike."""
+    return np.arange(num_chains) % 4 != 3
 
 
 def complaint(kernel: Kernel, target: Target, values: PyTree, sound: jax.Array) -> str:

@@ -23,7 +23,7 @@ from jaxmc.estimate import Estimate
 from jaxmc.kernels.base import NO_GRADIENT, Kernel
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.storage import Moments, RunningMoments
-from jaxmc.mcmc.summary import Summary, summarize
+from jaxmc.mcmc.summary import Summary, list_modes, summarize
 from jaxmc.mcmc.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -79,6 +79,7 @@ class Run:
     state: Any
     store: Any  # the packs of draws, or `RunningMoments`
     findings: Findings
+    mode_shares: Any  # as in `Verdict`
     history: History
     num_draws: int = static()
 
@@ -104,7 +105,21 @@ class Run:
             store, last = nan_where(broken, (store, last))
         results = ~CHECKS.any_found(findings, Kind.PROBLEM), verdict.acceptance_rate, rates, state, store, last
         converged, rate, rates, state, store, last = to_device(results, device)
-        return Run(converged, rate, rates, kernel, last, job, causes, state, store, findings, history, num_draws)
+        return Run(
+            converged,
+            rate,
+            rates,
+            kernel,
+            last,
+            job,
+            causes,
+            state,
+            store,
+            findings,
+            verdict.mode_shares,
+            history,
+            num_draws,
+        )
 
     @property
     def num_warmup(self) -> Any:
@@ -155,7 +170,7 @@ class Run:
         return self._say(Kind.PROBLEM)
 
     def summary(self) -> Summary:
-        """A table of each entry's mean, sd, quantiles, error bar, ESS and R-hat, and then any problems in words."""
+        """A table of each entry's mean, sd, quantiles, error bar, ESS and R-hat, and then any modes and problems."""
         problems, notes = list(self.problems.values()), list(self._say(Kind.NOTE).values())
         if (latents := getattr(self.kernel, "latents", None)) is not None and (
             members := to_host(latents).members
@@ -175,7 +190,8 @@ class Run:
             if self.job.streaming
             else self.packs
         )
-        return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes)
+        modes = list_modes(self.job, self.kernel, self.mode_shares)
+        return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes, modes)
 
     def to_arviz(self) -> Any:
         """The draws and their statistics, as ArviZ's `DataTree`."""

@@ -23,19 +23,22 @@ from jaxmc.core.traced import as_args, with_args
 from jaxmc.core.tree import PyTree
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, restart
 from jaxmc.kernels.hmc import hmc
+from jaxmc.kernels.jumping import without_jumps
 from jaxmc.mcmc import warmup
 from jaxmc.mcmc.audit import audit
 from jaxmc.mcmc.burn_in import burn_in
 from jaxmc.mcmc.checkpointing import checkpointing
-from jaxmc.mcmc.driver import Driver, driving
+from jaxmc.mcmc.driver import Driver, Extras, driving
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.init import Starts
 from jaxmc.mcmc.job import Job, Plan, padded
 from jaxmc.mcmc.loop import Chains, Segment
+from jaxmc.mcmc.populations import may_jump
 from jaxmc.mcmc.run import History, Run
 from jaxmc.mcmc.sharding import as_mesh
 from jaxmc.mcmc.standardize import may_standardize
 from jaxmc.mcmc.storage import Streaming, check_memory, trace_record
+from jaxmc.mcmc.tempered import may_search
 from jaxmc.mcmc.verdict import judge
 from jaxmc.random.noise import seed
 
@@ -91,8 +94,10 @@ def sample(
         raise ValueError(
             f"per_chain gives {starts.count} starts, but num_chains is {num_chains}. Leave num_chains out."
         )
+    if num_warmup != 0:  # which looks for modes afresh
+        kernel = without_jumps(kernel)
     if not standardize and getattr(kernel, "latents", None) is not None:  # from an earlier run
-        kernel = kernel._with(latents=None)
+        kernel = without_jumps(kernel)._with(latents=None)
     num_chains = starts.count or int(whole_number("num_chains", num_chains))
 
     # Trace the user's functions, and decide where the run executes. Only `live` keeps their derivatives.
@@ -119,21 +124,22 @@ def sample(
     with driving(job, key_bits, num_draws, execution, progress) as driver, checkpointing(checkpoint, driver) as attach:
         # Start
         times = warmup.timetable(kernel.traits(), num_warmup, max_warmup)
-        pilots, value, broken = warmup.start(job, kernel, starts, key_bits, times)
+        pilots, value, start_mass, broken = warmup.start(job, kernel, starts, key_bits, times, execution.traced)
         broken |= audit(job.model, kernel, value, key_bits)
         attach(kernel, starts, value, stopped(args), sizes)
 
         # Tune
-        if num_warmup != 0 and standardize and may_standardize(job, kernel, times):
-            pilots = driver.tune_and_standardize(kernel, pilots, times)
-        elif num_warmup != 0:
-            pilots = driver.tune(pilots)
-        kernel, state, calibration, findings = warmup.clone(job, pilots)
+        weighed = None
+        if num_warmup != 0:
+            may = Extras(standardize and may_standardize(job, kernel, times), may_jump(kernel), may_search(job, kernel))
+            pilots, weighed = driver.tune(kernel, pilots, times, may)
+        kernel, state, calibration, findings = warmup.clone(job, pilots, weighed, start_mass)
         chains, past = driver.allocate(kernel, state, calibration), Past(np.int32(0), np.int32(0))
 
         # Burn in
         if pilots.schedule is not None:
-            chains, past, capped = burn_in(driver, chains, _known(pilots.schedule.step), num_warmup, max_warmup)
+            tuned = _known(pilots.schedule.step if weighed is None else weighed.steps)
+            chains, past, capped = burn_in(driver, chains, tuned, num_warmup, max_warmup)
             findings = _known(findings) | capped
 
         # Draw, and judge

@@ -2,12 +2,15 @@
 
 import dataclasses
 import html
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxmc._backend.compiled import compiled
 from jaxmc.core.devices import to_host
+from jaxmc.core.layout import leaf_name
+from jaxmc.core.tree import take_chains
 from jaxmc.diagnostics.mixing import Series, each_series
 from jaxmc.estimate import standard_error
 from jaxmc.mcmc.job import Job
@@ -17,11 +20,24 @@ _SHOWN = 30
 _COLUMNS = ("mean", "sd", "5%", "50%", "95%", "stderr", "ess_bulk", "ess_tail", "rhat")
 
 
+class Mode(NamedTuple):
+    weight: float
+    stderr: float
+    position: Any  # at its centre
+
+    def __str__(self) -> str:
+        pairs = jax.tree.leaves_with_path(self.position)
+        shown = [f"{leaf_name(path)} = {np.array2string(x, precision=4, threshold=6)}" for path, x in pairs[:6]]
+        place = " ".join(", ".join(shown + ["..."] * (len(pairs) > 6)).split())
+        return f"weight {self.weight:.3g} +- {self.stderr:.1g}, around {place}"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
     """`columns` holds an array for each statistic, over the entries `names`. `summary[name]` is one row, as a dict.
 
     Printed, a long table shows its worst rows. `rhat` is nested R-hat if groups shared a start, else split R-hat.
+    `modes` lists those that the chains jumped between, if there are several, the heaviest first.
 
     >>> summary = jaxmc.sample(key, lambda p: -jnp.sum(p["a"] ** 2) / 2, {"a": jnp.zeros(2)}).summary()
     >>> summary.names, round(summary["a[1]"]["sd"])
@@ -33,6 +49,7 @@ class Summary:
     columns: dict[str, np.ndarray]
     problems: list[str]
     notes: list[str]
+    modes: list[Mode]
 
     def __getitem__(self, name: str) -> dict[str, float]:
         if name not in self.names:
@@ -70,6 +87,7 @@ class Summary:
             *([self.names[i], *(self._cell(column, i) for column in self.columns)] for i in order),
         ]
         remarks = [f"These are the worst {_SHOWN}. The other {hidden:,} are in summary.columns."] if hidden > 0 else []
+        remarks += [f"Mode {number}: {mode}" for number, mode in enumerate(self.modes, 1)]
         return rows, remarks + [f"Problem: {text}" for text in self.problems] + [f"Note: {text}" for text in self.notes]
 
     def _cell(self, column: str, row: int) -> str:
@@ -89,6 +107,7 @@ def summarize(
     num_warmup: int,
     problems: list[str],
     notes: list[str],
+    modes: list[Mode],
 ) -> Summary:
     names, kept = job.layout.labels(), to_host(kept)
     columns = _of_moments(job, kept) if isinstance(kept, Moments) else _of_draws(job, kept, groups)
@@ -100,7 +119,23 @@ def summarize(
         notes = [*notes, "ESS is NaN: it needs at least 4 draws from each chain."]
     verdict = "NOT converged" if problems else "converged"
     title = f"{job.plan.num_chains:,} chains x {num_draws:,} draws after {num_warmup:,} warm-up steps: {verdict}"
-    return Summary(title, names, columns, problems, notes)
+    return Summary(title, names, columns, problems, notes, modes)
+
+
+def list_modes(job: Job, kernel: Any, shares: Any) -> list[Mode]:
+    """From each replicate's `shares` of its time. With too few of those, the error bars are NaN."""
+    if shares is None or (count := int(kernel.modes.size)) == 1:
+        return []
+    shares, centres = np.asarray(shares, np.float64)[:count], to_host(_centres(job, kernel))
+    with np.errstate(all="ignore"):
+        modes = [Mode(float(x.mean()), float(standard_error(x)), take_chains(centres, k)) for k, x in enumerate(shares)]
+    return sorted(modes, key=lambda mode: -mode.weight)
+
+
+@compiled(quick=True)
+def _centres(job: Job, kernel: Any) -> Any:
+    target = job.model.target()
+    return target.space.constrain(kernel.evaluate(target, kernel.modes.centres.T).free)[0]
 
 
 def _of_draws(job: Job, packs: tuple[np.ndarray, ...], groups: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -16,6 +16,7 @@ from jaxmc.core.devices import to_host
 from jaxmc.core.tree import PyTree, chains_first, namespace, pytree
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
+from jaxmc.kernels.jumping import Jumping
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import BURN_IN, Chains, Segment
 from jaxmc.mcmc.sharding import shard
@@ -29,15 +30,17 @@ class Verdict:
     unsettled: jax.Array  # whether something was found that more burn-in may cure
     row: jax.Array  # that is furthest from settled
     hopeless: jax.Array
+    disagreement: jax.Array  # the variance between the chains' starts, over that within them, or 0 if they agree
     cost: jax.Array  # of a step
     acceptance_rate: Any
     chain_rates: dict[str, jax.Array]
+    mode_shares: Any  # `(mode, replicate)`: the share of the time spent in each, if the chains jump between modes
 
 
 def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past) -> tuple[Verdict, PyTree]:
     """The verdict, and the last positions. Outside a trace the verdict is in NumPy."""
-    last, findings, cost, latent = _check_last_draw(job, kernel, chains.state)
-    inputs = chains.monitor, chains.counts, findings, cost, segment, past, latent
+    last, findings, cost, latent, weights = _check_last_draw(job, kernel, chains.state)
+    inputs = chains.monitor, chains.counts, findings, cost, segment, past, latent, weights
     if is_traced(inputs):
         return _decide(job, *inputs), last
     if chains.monitor.squares.size > _SMALL:
@@ -47,23 +50,34 @@ def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))
-def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array, jax.Array]:
-    """The last positions, what they show, the cost of a step, and which of the monitor's rows are latents."""
+def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array, jax.Array, Any]:
+    """The last positions, what they show, a step's cost, which monitored rows are latents, and the modes' weights."""
     target, plan, traits, latents = job.model.target(), job.plan, kernel.traits(), getattr(kernel, "latents", None)
     value, height = kernel.read(target, state), kernel.height(target, state) if traits.compares_densities else None
     headroom = None if latents is None else latents.headroom(target, state.free)
     findings = CHECKS.run(LastDraw(target.space, value, height, plan.continuous, plan.rejecting, headroom))
     latent = jnp.asarray(False) if latents is None else job.rows_of(latents.members)
-    return chains_first(value), *shard((findings, jnp.asarray(traits.cost(), jnp.float32), latent), plan.mesh, None)
+    # What is recorded may be the same in every mode. Then groups that began in different ones agree without jumps.
+    judged = isinstance(kernel, Jumping) and not (job.record is not None and plan.num_groups)
+    weights, cost = kernel.modes.weights if judged else None, jnp.asarray(traits.cost(), jnp.float32)  # type: ignore[attr-defined]
+    return chains_first(value), *shard((findings, cost, latent, weights), plan.mesh, None)
 
 
 def _decide(
-    job: Job, monitor: Monitor, counts: Info, findings: Findings, cost: Any, segment: Segment, past: Past, latent: Any
+    job: Job,
+    monitor: Monitor,
+    counts: Info,
+    findings: Findings,
+    cost: Any,
+    segment: Segment,
+    past: Past,
+    latent: Any,
+    weights: Any,
 ) -> Verdict:
     plan, steps = job.plan, segment.length
     floating = job.monitored.floating if plan.continuous else None
     mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, latent)
-    events = Events(counts, steps, mixing, past, segment.stream == BURN_IN)
+    events = Events(counts, steps, mixing, past, segment.stream == BURN_IN, weights)
     findings = findings | CHECKS.run(mixing) | CHECKS.run(events)
     apart = findings["groups" if plan.num_groups else "chains"]
     row = findings.get("slow_tail", apart).row
@@ -72,4 +86,7 @@ def _decide(
     totals = {"acceptance_rate": counts.accepted, "divergence_rate": events.by_chain.get("divergent")}
     rates = {name: (total / steps).astype("float32") for name, total in totals.items() if total is not None}
     unsettled, hopeless = (CHECKS.any_found(findings, kind) for kind in (Kind.UNSETTLED, Kind.HOPELESS))
-    return Verdict(findings, unsettled, row, hopeless, cost, counts.rate(steps), rates)
+    disagreement = namespace(apart).where(apart.found, apart.value**2 - 1, 0)
+    shares = events.by_chain.get("_in_mode")
+    shares = None if shares is None else plan.replicates.mean(shares[:, : plan.num_chains] / steps)
+    return Verdict(findings, unsettled, row, hopeless, disagreement, cost, counts.rate(steps), rates, shares)

@@ -7,24 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
-from jaxmc._backend.tracers import is_traced
 from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Tuning
 from jaxmc.convergence.findings import Findings
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.layout import stack_rows
-from jaxmc.core.tree import PyTree, pytree, take_chains
+from jaxmc.core.tree import PyTree, pytree, take_chains, while_loop
 from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.base import Kernel, Traits
 from jaxmc.kernels.combinator import log_volume
 from jaxmc.kernels.hmc_warmup import HMCWarmup
-from jaxmc.mcmc.init import Starts, complaint
+from jaxmc.mcmc.init import EXACT, RADIUS, Starts, complaint, near
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
 from jaxmc.random.noise import Noise
 from jaxmc.tuning.schedule import Schedule
 
 _MAX_TUNING = 50  # times the steps in which the kernel mixes
+_ON_PEAK = 10  # plus the dimension: how far below the start three quarters of the pilots lie, if it is on a peak
+_LEAST_REACH = 1e-30
 
 
 @pytree
@@ -32,6 +33,19 @@ class Pilots:
     kernel: Kernel
     state: Any
     schedule: Schedule | None  # None without a warm-up, when every chain is a pilot
+
+
+class Weighed(NamedTuple):
+    """What takes the pilots' place after a search for modes."""
+
+    kernel: Any  # frozen, and `Jumping`
+    state: Any
+    steps: Any  # of tuning
+    too_many: Any  # whether modes that matter had to be left out
+
+    def settled(self) -> "Weighed":
+        """Outside a trace: with only the modes that are in use, and for one mode without the jumps."""
+        return self._replace(kernel=self.kernel.trimmed())
 
 
 class Clones(NamedTuple):
@@ -54,35 +68,78 @@ def timetable(traits: Traits, num_warmup: int | None, max_warmup: int | None) ->
     return np.array([window, budget - refinement, refinement], np.int32)
 
 
-def start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any) -> tuple[Pilots, PyTree, Any]:
-    """The pilots and their positions. A bad start raises, or under a trace sets the last result."""
-    pilots, value, usable, flat = _start(job, kernel, starts, key_bits, times)
-    if is_traced(usable):
-        return pilots, value, ~usable.all() | flat
-    if not np.asarray(usable).all():
-        raise ValueError(complaint(kernel, job.model.target(), value, usable))
-    if flat:
+class Started(NamedTuple):
+    pilots: Pilots
+    value: PyTree
+    usable: jax.Array
+    flat: jax.Array  # whether the gradient is zero everywhere, though the log-density is not constant
+    reach: jax.Array  # to try next, or 0 if this one suits the target
+    log_mass: jax.Array  # of the box in which they were dispersed, or -inf if that is unknown
+
+
+def start(
+    job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any, traced: bool
+) -> tuple[Pilots, PyTree, Any, Any]:
+    """The pilots, positions to check the kernel at, the log-mass around the start, and whether the start is bad.
+
+    Outside a trace, a bad start raises. If the start is on a peak, the pilots are drawn in until they are on it too.
+    """
+
+    def attempt(last: Any) -> Started:
+        return _start(job, kernel, starts, key_bits, times, last.reach)
+
+    first = Started(None, None, None, None, np.float32(1), None)  # type: ignore[arg-type]
+    if traced and starts.dispersed:  # so that the loop below holds the only attempt
+        first = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, first))._replace(reach=first.reach)
+    else:
+        first = attempt(first)
+    last = while_loop(lambda last: last.reach > 0, attempt, first, traced) if starts.dispersed else first
+    if traced:
+        return last.pilots, last.value, last.log_mass, ~last.usable.all() | last.flat
+    if not np.asarray(first.usable).all():
+        raise ValueError(complaint(kernel, job.model.target(), first.value, first.usable))
+    if last.flat:
         raise ValueError(
             f"The log-density varies, but its gradient is zero at every start, so {type(kernel).__name__} cannot use "
             "it. Use jaxmc.random_walk() or jaxmc.slice_sampler()."
         )
-    return pilots, value, np.False_
+    return last.pilots, first.value, last.log_mass, np.False_
 
 
 @compiled(
     quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**21,
     tiny=lambda job, *_: job.is_tiny(4 * job.plan.num_pilots),
 )
-def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any) -> Any:
+def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any, reach: Any) -> Started:
     target, count = job.model.target(), job.plan.num_pilots
-    state, value, usable = starts.place(Noise.of(key_bits, count)["start"], kernel, target)
-    flat = jnp.array(False)
+    state, value, usable = starts.place(Noise.of(key_bits, count)["start"], kernel, target, reach)
+    flat, following, log_mass = jnp.array(False), jnp.float32(0), jnp.float32(-jnp.inf)
     if getattr(state, "gradient", None) is not None:
         flat = jnp.all(state.gradient == 0) & (jnp.ptp(state.logdensity) > 0)
     if times is None:
-        return Pilots(kernel, state, None), value, usable, flat
+        return Started(Pilots(kernel, state, None), value, usable, flat, following, log_mass)
     schedule = Schedule.start(rows(job, kernel, state), *times)
-    return Pilots(kernel.begin_tuning(count), state, schedule), value, usable, flat
+    if starts.dispersed and count > EXACT:
+        inner, size = near(count) & (np.arange(count) != EXACT), job.model.space.dimension
+        drops = (schedule.heights[EXACT] - schedule.heights[inner]) / (_ON_PEAK + size)
+        on_peak = (jnp.mean(drops > 1) > 0.75) & usable.all() & (reach > _LEAST_REACH)
+        # Near a peak the drop goes as the square of the distance. The limit stops short of a steeper one's top.
+        following = jnp.where(on_peak, reach * jnp.clip(jax.lax.rsqrt(drops.max()), 1 / 32, 1 / 4), 0).astype("float32")
+        if (point := _as_point(job, kernel, state)) is not None:
+            mean = jax.nn.logsumexp(point.logdensity[inner]) - np.log(inner.sum())
+            log_mass = (mean + size * jnp.log(2 * RADIUS * reach)).astype("float32")
+    return Started(Pilots(kernel.begin_tuning(count), state, schedule), value, usable, flat, following, log_mass)
+
+
+def _as_point(job: Job, kernel: Kernel, state: Any) -> Point | None:
+    """Unconstrained coordinates and their log-density, if the whole position is continuous and has one."""
+    target, space = job.model.target(), job.model.space
+    if isinstance(state, Point):
+        return state
+    if len(job.plan.continuous) < len(space.constraints) or target.joint is None:
+        return None
+    free = space.unconstrain(kernel.read(target, state))
+    return Point(free, kernel.height(target, state) + space.constrain(free)[1])
 
 
 def rows(job: Job, kernel: Kernel, state: Any) -> jax.Array:
@@ -120,16 +177,20 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine
     return jax.lax.while_loop(lambda p: p.schedule.goes_on(until, refine), step, pilots)
 
 
-@compiled(quick=True, tiny=lambda job, _: job.is_tiny(job.plan.padded_chains))
-def clone(job: Job, pilots: Pilots) -> Clones:
+@compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))
+def clone(job: Job, pilots: Pilots, weighed: Weighed | None, start_mass: Any) -> Clones:
     """Freeze the kernel, and make the chains out of the pilots."""
     plan, target, kernel, state = job.plan, job.model.target(), pilots.kernel, pilots.state
-    calibration, findings = Monitor.calibrate(job.rows(kernel, take_chains(state, slice(128)))), {}
+    findings = {}
     if pilots.schedule is not None:
+        discards, lead, too_many = pilots.schedule.discards, None, None
         if (volume := log_volume(kernel)) is not None:
-            discards, kept_mass = pilots.schedule.discards, jnp.mean(kernel.height(target, state) + volume)
-            findings = CHECKS.run(Tuning(discards.count, discards.log_mass - kept_mass))
+            lead = discards.log_mass - jnp.mean(kernel.height(target, state) + volume)
         kernel = kernel.freeze()
+        if weighed is not None:
+            kernel, state, _, too_many = weighed
+        findings = CHECKS.run(Tuning(discards.count, lead, start_mass, _as_point(job, kernel, state), too_many))
+    calibration = Monitor.calibrate(job.rows(kernel, take_chains(state, slice(128))))
     kept = jnp.arange(plan.num_groups or plan.padded_chains)
     if len(kept) < min(plan.num_pilots, 64) and not plan.own_starts:
         kept = kept.at[:4].set(_far_apart(rows(job, kernel, state), min(len(kept), 4)))

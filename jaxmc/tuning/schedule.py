@@ -42,13 +42,14 @@ class Schedule:
     quartiles: jax.Array  # of each row, and then each pilot's log-density, when the window began
     heights: jax.Array
     discards: Discards
+    earlier: jax.Array  # each pilot's other rows at that time
 
     @staticmethod
     def start(rows: jax.Array, window: Any, search: Any, refinement: Any) -> "Schedule":
         """The last of the `rows` is the log-density."""
         zero, unknown = jnp.int32(0), jnp.full((3, len(rows)), jnp.nan, rows.dtype)
         discards = Discards(zero, jnp.array(-jnp.inf, rows.dtype))
-        return Schedule(zero, window, window, search, refinement, unknown, rows[-1], discards)
+        return Schedule(zero, window, window, search, refinement, unknown, rows[-1], discards, rows[:-1])
 
     def again(self, rows: jax.Array, window: Any, search: Any, refinement: Any) -> "Schedule":
         """A new search from this step on, which must still end by the step `search`."""
@@ -83,10 +84,8 @@ class Schedule:
                 steady &= ~climbing
             window = self.window + self.window // 5
             search_end = jnp.where(steady, now.step, self.search_end)
-            after = Schedule(
-                now.step, window, now.step + window, search_end, self.refinement, quartiles, rows[-1, parents], discards
-            )
-            return after, parents
+            times, kept = (now.step, window, now.step + window, search_end, self.refinement), rows[:, parents]
+            return Schedule(*times, quartiles, kept[-1], discards, kept[:-1]), parents
 
         due = (now.step == self.window_end) & (now.step <= self.search_end)
         after, parents = jax.lax.cond(due, end_window, lambda: (now, themselves))

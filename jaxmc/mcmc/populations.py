@@ -1,0 +1,107 @@
+"""Pilots for each summit that the scouts found, and the kernel that jumps between the modes in which they settle."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc._backend.compiled import compiled
+from jaxmc.convergence.monitor import Monitor
+from jaxmc.core.tree import take_chains, where
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.jumping import JumpingHamiltonian
+from jaxmc.kernels.leapfrog import Hamiltonian
+from jaxmc.mcmc import warmup
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.scouts import Survey
+from jaxmc.mcmc.warmup import Pilots, Weighed
+from jaxmc.tuning.metric import Metric
+from jaxmc.tuning.modes import MAX_MODES, MAX_SIZE, Modes
+from jaxmc.tuning.schedule import Schedule
+from jaxmc.tuning.summits import MAX_SUMMITS
+
+_KEPT = 64  # pilots of each mode
+
+
+class Population(NamedTuple):
+    """What is kept of one mode's pilots."""
+
+    mode: Modes
+    kernel: Any  # without the metric and the latents
+    state: Any
+    centre: jax.Array  # and scale, of each monitored row
+    scale: jax.Array
+    steps: jax.Array
+
+
+class Populations(NamedTuple):
+    survey: Survey  # whose summits are no longer `wanted` once they have had their pilots
+    stacked: Population
+    count: jax.Array
+
+    @property
+    def modes(self) -> Modes:
+        return dataclasses.replace(self.stacked.mode, count=self.count)
+
+
+def may_jump(kernel: Kernel) -> bool:
+    return isinstance(kernel, Hamiltonian) and "metric" not in kernel.fixed and kernel.dimension <= MAX_SIZE
+
+
+@compiled(quick=True, tiny=lambda *_: True)
+def begin(job: Job, pilots: Pilots, survey: Survey) -> Populations:
+    like = jax.eval_shape(_population, job, pilots)
+    stacked = jax.tree.map(lambda x: jnp.zeros((MAX_SUMMITS + 1, *x.shape), x.dtype), like)
+    return Populations(survey, stacked, jnp.int32(0))
+
+
+@compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
+def add(job: Job, found: Populations, pilots: Pilots, first: Any, times: Any) -> tuple[Populations, Pilots, jax.Array]:
+    """With the mode of these tuned `pilots`, if it is a new one; untuned pilots at the next summit; and if there is one.
+
+    The `first` pilots count only if they are in one mode.
+    """
+    new, old, size = _population(job, pilots), found.stacked, job.model.space.dimension
+    # The centres of two populations in one mode differ by chance, by about a sixth of an sd in each coordinate.
+    gaps = jnp.linalg.norm(Metric(new.mode.inverses).displace((old.mode.centres - new.mode.centres).T), axis=0)
+    heights = jnp.abs(old.centre[:, -1] - new.centre[-1])
+    known = found.modes.in_use & (gaps < 1 + size**0.5 / 3) & (heights < 1 + size**0.5 / 2)
+    counts = jnp.where(first, found.survey.whole, ~known.any())
+    stacked = jax.tree.map(lambda all, one: all.at[found.count].set(one), old, new)
+    summits, wanted = found.survey.summits, found.survey.wanted
+    following = jnp.argmax(jnp.where(wanted, summits.point.logdensity, -jnp.inf))
+    found = Populations(found.survey._replace(wanted=wanted.at[following].set(False)), stacked, found.count + counts)
+    kernel, state = pilots.kernel.freeze(), take_chains(summits.point, jnp.full(job.plan.num_pilots, following))
+    schedule = Schedule.start(warmup.rows(job, kernel, state), *times)
+    more = wanted.any() & (found.modes.heaviest()[2] <= MAX_MODES)
+    return found, Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule), more
+
+
+@compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
+def weigh(job: Job, found: Populations, first: Any, times: Any) -> Weighed:
+    """The pilots are shared equally between the modes that matter, so that only jumps can make their groups agree."""
+    modes, order, total = found.modes.heaviest()
+    kept: Any = jax.tree.map(lambda x: x[order], found.stacked)
+    # All chains take equally many steps, as many as the hardest mode needs.
+    hardest = jnp.argmax(jax.vmap(lambda kernel: jnp.float32(kernel.traits().cost()))(kept.kernel))
+    kernel = jax.tree.map(lambda x: x[hardest], kept.kernel)
+    kernel = kernel._with(metric=Metric(modes.factors[hardest]), latents=first.kernel.freeze().latents)
+    number = jnp.arange(job.plan.num_pilots)
+    state = jax.tree.map(lambda x: jnp.moveaxis(x[number % modes.count, ..., number % _KEPT], 0, -1), kept.state)
+    unchanged = found.survey.whole & (total == 1) & (order[0] == 0)
+    steps = first.schedule.step + jnp.where(unchanged, 0, kept.steps.max())
+    scale = jnp.minimum(kept.scale, kept.scale[0])
+    differ = (jnp.abs(kept.centre - kept.centre[0]) > scale) | (jnp.maximum(kept.scale, kept.scale[0]) > 3 * scale)
+    return Weighed(
+        JumpingHamiltonian(kernel, modes, kept.kernel.step_size / kernel.step_size),
+        where(unchanged, first.state, state),
+        jnp.minimum(steps, times[1] + times[2]),
+        (total > MAX_MODES) & differ[:, :-1].any(),
+    )
+
+
+def _population(job: Job, pilots: Any) -> Population:
+    kernel, state = pilots.kernel.freeze(), take_chains(pilots.state, slice(_KEPT))
+    mode, bare = Modes.fit(state, kernel.metric), kernel._with(metric=None, latents=None)
+    return Population(mode, bare, state, *Monitor.calibrate(job.rows(kernel, state)), pilots.schedule.step)

@@ -1,0 +1,101 @@
+"""A Gaussian fit to each of a target's separated modes, in unconstrained coordinates."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.tree import pytree
+from jaxmc.tuning.metric import Metric
+
+MAX_MODES = 16
+MAX_SIZE = 4096  # coordinates, beyond which no modes are looked for
+NEGLIGIBLE = 12.0  # how far a mode's log-mass lies below the heaviest's, when it is left out: a share of 6e-6
+FREEDOM = 8  # of the Student t by which a mode claims points. Its tails keep a narrow mode's outliers at home.
+
+
+@pytree
+class Modes:
+    """Mode k is about N(centre, F F^T), with F its factor. Modes are on the first axis, of which `count` are in use."""
+
+    centres: jax.Array
+    factors: jax.Array  # as in a `Metric`
+    inverses: jax.Array
+    log_masses: jax.Array  # estimated
+    count: Any  # or None for all, which outside a trace is known
+
+    @staticmethod
+    def fit(point: Any, metric: Metric) -> "Modes":
+        """One mode, with no leading axis, from chains at `point` in a region whose covariance is the `metric`.
+
+        For a Gaussian, x + Cov gradient is the centre at every x, and the mass follows from any one log-density.
+        """
+        x, size = point.coordinates, metric.dimension
+        centre = _median(x + metric.displace(metric.force(point.gradient)))
+        inverse = metric.whiten(jnp.eye(size, dtype=x.dtype)) if metric.dense else 1 / metric.factor
+        squares = jnp.sum(Metric(inverse).displace(x - centre[:, None]) ** 2, 0)
+        log_mass = _median(point.logdensity + squares / 2) + metric.log_volume + size / 2 * math.log(2 * math.pi)
+        log_mass = jnp.where(jnp.isfinite(log_mass), log_mass, -jnp.inf)
+        return Modes(centre, metric.factor, inverse, log_mass, None)
+
+    @property
+    def size(self) -> Any:
+        return len(self.centres) if self.count is None else self.count
+
+    @property
+    def in_use(self) -> jax.Array:
+        return jnp.arange(len(self.centres)) < self.size
+
+    @property
+    def weights(self) -> jax.Array:
+        return jax.nn.softmax(self.log_masses, where=self.in_use)
+
+    @property
+    def log_volumes(self) -> jax.Array:
+        return jax.vmap(lambda factor: Metric(factor).log_volume)(self.factors)
+
+    def heaviest(self) -> tuple["Modes", jax.Array, jax.Array]:
+        """Those that are not negligible, heaviest first; where they were; and how many there are without the limit."""
+        masses = jnp.where(self.in_use, self.log_masses, -jnp.inf)
+        order = jax.lax.top_k(masses, MAX_MODES)[1]
+        count = jnp.maximum(jnp.sum(masses > masses.max() - NEGLIGIBLE, dtype=jnp.int32), 1)
+        order = jnp.where(jnp.arange(MAX_MODES) < count, order, order[0])
+        modes = jax.tree.map(lambda x: x[order], dataclasses.replace(self, count=None))
+        return dataclasses.replace(modes, count=jnp.minimum(count, MAX_MODES)), order, count
+
+    def whiten(self, labels: jax.Array, x: jax.Array) -> jax.Array:
+        """Each chain's coordinates in the frame of the mode that its label names."""
+        return self.by_label(labels, lambda k: self._whiten(k, x))
+
+    def restore(self, labels: jax.Array, z: jax.Array) -> jax.Array:
+        return self.by_label(labels, lambda k: self.centres[k][:, None] + Metric(self.factors[k]).displace(z))
+
+    def log_densities(self, x: jax.Array) -> jax.Array:
+        """`(mode, chain)`: of each mode's Student t."""
+        size, volumes = len(x), self.log_volumes
+        constant = math.lgamma((FREEDOM + size) / 2) - math.lgamma(FREEDOM / 2) - size / 2 * math.log(FREEDOM * math.pi)
+
+        def fill(k: Any, rows: jax.Array) -> jax.Array:
+            squares = jnp.minimum(jnp.sum(self._whiten(k, x) ** 2, 0), 1e30)
+            return rows.at[k].set(constant - volumes[k] - (FREEDOM + size) / 2 * jnp.log1p(squares / FREEDOM))
+
+        return jax.lax.fori_loop(0, self.size, fill, jnp.full((len(self.centres), x.shape[1]), -jnp.inf, x.dtype))
+
+    def log_claims(self, x: jax.Array) -> jax.Array:
+        """`(mode, chain)`: the log of the probability that a point belongs to a mode."""
+        relative = self.log_masses - self.log_masses[0]
+        return jax.nn.log_softmax(self.log_densities(x) + relative[:, None].astype(x.dtype), 0)
+
+    def by_label(self, labels: jax.Array, fn: Callable[[Any], jax.Array]) -> jax.Array:
+        """`fn(k)` in the chains whose label is k."""
+        return jax.lax.fori_loop(1, self.size, lambda k, out: jnp.where(labels == k, fn(k), out), fn(0))
+
+    def _whiten(self, k: Any, x: jax.Array) -> jax.Array:
+        return Metric(self.inverses[k]).displace(x - self.centres[k][:, None])
+
+
+def _median(values: jax.Array) -> jax.Array:
+    return jnp.sort(values, -1)[..., values.shape[-1] // 2]

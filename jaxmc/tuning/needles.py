@@ -1,0 +1,115 @@
+"""Modes so narrow that they have no mass when hot, which tempering therefore misses, found by climbing instead."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.target import Model, Target
+from jaxmc.core.tree import is_float, take_chains, where
+from jaxmc.random.noise import Noise
+from jaxmc.tuning.climb import climb
+from jaxmc.tuning.metric import Metric, Scatter, winsorized
+from jaxmc.tuning.modes import MAX_SIZE, Modes
+from jaxmc.tuning.summits import MAX_SUMMITS, Summits, floor_below
+
+BATCH = 1024  # draws that are screened at once
+_PARTY = 64  # climbers
+_MAX_DENSE = 64  # coordinates in which a mode's correlations are fitted
+_FITS = 16  # rounds, each of which can widen a fit by 1.4 times, or narrow it by 30
+# A mode counts as missed if it has this many times its share of the chains, and that much more.
+_MISSED_FACTOR, _MISSED_SHARE = 4, 0.002
+
+
+class Slope(NamedTuple):
+    coordinates: jax.Array
+    logdensity: jax.Array
+    gradient: jax.Array
+
+    @staticmethod
+    def of(target: Target, x: jax.Array) -> "Slope":
+        return Slope(x, *target.free_gradient(x))
+
+
+def may_search(model: Model) -> bool:
+    """Whether the position is continuous, and the log-density has a gradient that is safe to take anywhere."""
+    space = model.space
+    if not all(map(is_float, jax.tree.leaves(space.layout.example()))) or space.dimension > MAX_SIZE:
+        return False
+    try:
+        jax.eval_shape(lambda model: model.target().free_gradient(jnp.zeros((space.dimension, 1), space.dtype)), model)
+    except (ValueError, TypeError, NotImplementedError):  # the ways in which JAX refuses a derivative
+        return False
+    return model.density is not None and not model.density.program.has_open_loop
+
+
+def search(noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], batches: Any, cold: jax.Array) -> Summits:
+    """The summits of the coordinates `cold`, of their mirror images, and of the most promising of many hot draws.
+
+    A narrow mode's basin is small, but the gradient in it is steep for its height. So that picks the draws to climb.
+    """
+    cold = cold[:, np.arange(_PARTY) * cold.shape[1] // _PARTY]
+    metric, top = _round_metric(cold), target.free_logdensity(cold).max()
+
+    def screen(turn: Any, best: Any) -> Any:
+        new = Slope.of(target, draw(noise.resized(BATCH).at(turn)))
+        curvature = jnp.sum(metric.force(new.gradient) ** 2, 0) / (jnp.maximum(top - new.logdensity, 0) + len(cold))
+        curvature = jnp.nan_to_num(curvature, posinf=0)
+        # The first party keeps plain draws, for modes that are no narrower than the rest.
+        plain = jnp.where(turn == 0, new.coordinates[:, :_PARTY], best[0])
+        return plain, where(curvature >= best[1][0], (curvature, new.coordinates), best[1])
+
+    nothing = jnp.zeros(BATCH, top.dtype), jnp.zeros((len(cold), BATCH), cold.dtype)
+    plain, (curvatures, x) = jax.lax.fori_loop(0, batches, screen, (cold, nothing))
+    steep = x[:, jnp.arange(_PARTY) * (BATCH // _PARTY) + curvatures.reshape(_PARTY, -1).argmax(-1)]
+
+    def send(summits: Summits, starts: jax.Array) -> tuple[Summits, None]:
+        floor = floor_below(top, len(cold))
+        climbers = climb(lambda x: Slope.of(target, x), metric, cold, starts, floor)
+        return summits.visit(lambda x: Slope.of(target, x), climbers, floor)[0], None
+
+    none = Summits.none(Slope(cold, top[None], cold))
+    summits = jax.lax.scan(send, none, jnp.stack([cold, steep, plain, -cold]))[0]
+    return summits._replace(variance=summits.variance * metric.factor[0] ** 2)
+
+
+def fit(noise: Noise, target: Target, summits: Summits) -> Modes:
+    """A Gaussian at each summit, refitted again and again to the gradients at its own draws, as a metric is."""
+    size, dtype = summits.point.coordinates.shape[0], summits.point.coordinates.dtype
+    count = max(_PARTY, 4 * size) if size <= _MAX_DENSE else _PARTY
+
+    def first(k: Any) -> Modes:
+        factor = jnp.full(size, jnp.sqrt(summits.variance[k]) / 2, dtype)
+        factor, top = jnp.diag(factor) if size <= _MAX_DENSE else factor, take_chains(summits.point, k)
+        return Modes(top.coordinates, factor, factor, top.logdensity, None)
+
+    def refit(turn: Any, mode: Modes) -> Modes:
+        z, metric = noise.resized(count).at(turn).normal((size,), dtype), Metric(mode.factors)
+        point = Slope.of(target, mode.centres[:, None] + metric.displace(z))
+        scatter = Scatter.empty(metric, True).add(*winsorized(z, metric.force(point.gradient)))
+        new = Modes.fit(point, scatter.refit(metric, 4 * count))
+        # The centre moves only once the width is about right, and not far, lest it leave its basin.
+        shift = metric.whiten((new.centres - mode.centres)[:, None])
+        near = jnp.sum(shift**2) < 1 + size / 4
+        return Modes(jnp.where(near, new.centres, mode.centres), new.factors, new.inverses, new.log_masses, None)
+
+    def each(k: Any, modes: Modes) -> Modes:
+        mode = jax.lax.fori_loop(0, _FITS, refit, first(k))
+        return jax.tree.map(lambda all, one: all.at[k].set(one), modes, mode)
+
+    modes = jax.lax.fori_loop(0, summits.count, each, jax.vmap(first)(jnp.arange(MAX_SUMMITS)))
+    return Modes(modes.centres, modes.factors, modes.inverses, modes.log_masses, summits.count).heaviest()[0]
+
+
+def missed(modes: Modes, x: jax.Array, weights: jax.Array) -> jax.Array:
+    """The modes that claim far too few of the coordinates `x`, which have those `weights`."""
+    shares = jnp.sum(jnp.exp(modes.log_claims(x)) * weights, -1)
+    return modes.in_use & (modes.weights > _MISSED_FACTOR * shares + _MISSED_SHARE)
+
+
+def _round_metric(x: jax.Array) -> Metric:
+    """Another mode need not have the shape of the known ones, so only their size is kept."""
+    log_scale = jnp.mean(jnp.log(x.std(-1)))
+    return Metric(jnp.full(len(x), jnp.exp(jnp.nan_to_num(log_scale, neginf=0)), x.dtype))
