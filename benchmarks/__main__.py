@@ -8,7 +8,18 @@ import subprocess
 import sys
 import warnings
 
-SECTIONS = ["walk", "gibbs", "default", "hierarchical", "hard", "independent", "overheads", "scaling", "backend"]
+SECTIONS = [
+    "walk",
+    "gibbs",
+    "default",
+    "hierarchical",
+    "modes",
+    "hard",
+    "independent",
+    "overheads",
+    "scaling",
+    "backend",
+]
 
 
 def main():

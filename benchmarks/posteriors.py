@@ -1,4 +1,4 @@
-"""Eight posteriors from posteriordb (stan-dev/posteriordb), read from a clone of it."""
+"""Posteriors from posteriordb (stan-dev/posteriordb), read from a clone of it."""
 
 import dataclasses
 import json
@@ -131,6 +131,32 @@ def diamonds(d):
     return Posterior(logdensity, {"b": jnp.zeros(24), "Intercept": 0.0, "sigma": 1.0}, {"sigma": c.positive})
 
 
+def lotka_volterra(d):
+    """Predator and prey, by three RK4 steps a year on the logs. It has many local modes, all of them negligible."""
+    observed = np.log(np.concatenate([d["y_init"][None], d["y"]]))
+
+    def logdensity(p):
+        theta, start, sigma, h = p["theta"], jnp.log(p["z_init"]), p["sigma"], 1 / 3
+
+        def slope(z):
+            return jnp.stack([theta[0] - theta[1] * jnp.exp(z[1]), theta[3] * jnp.exp(z[0]) - theta[2]])
+
+        def step(z, _):
+            a = slope(z)
+            b = slope(z + h / 2 * a)
+            c = slope(z + h / 2 * b)
+            z += h / 6 * (a + 2 * b + 2 * c + slope(z + h * c))
+            return z, z
+
+        path = jnp.concatenate([start[None], jax.lax.scan(step, start, length=3 * len(d["y"]))[1][2::3]])
+        prior = normal(theta[::2], 1, 0.5) + normal(theta[1::2], 0.05, 0.05) + normal(start, np.log(10), 1.0)
+        return (
+            prior - start.sum() + normal(jnp.log(sigma), -1, 1.0) - jnp.log(sigma).sum() + normal(observed, path, sigma)
+        )
+
+    return Posterior(logdensity, {"theta": jnp.ones(4), "z_init": jnp.ones(2), "sigma": jnp.ones(2)}, c.positive)
+
+
 MODELS = {
     "eight_schools-eight_schools_noncentered": eight_schools,
     "kidiq-kidscore_momiq": kidiq,
@@ -155,7 +181,11 @@ def data(folder, name):
 
 def load(folder, name):
     full = list(MODELS)[NAMES.index(name)]
-    posterior = MODELS[full](data(folder, name))
+    return with_reference(folder, full, MODELS[full])
+
+
+def with_reference(folder, full, model):
+    posterior = model(data(folder, full.partition("-")[0]))
     chains = read(folder, f"reference_posteriors/draws/draws/{full}")
     posterior.reference = {key: np.concatenate([chain[key] for chain in chains]) for key in chains[0]}
     return posterior

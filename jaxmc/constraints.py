@@ -74,6 +74,45 @@ class Bounded(Constraint):
 
 
 @pytree
+class AroundZero(Bounded):
+    """Bounds that may lie either side of zero. The map is then shifted so as to take 0 to 0.
+
+    Floats are densest there, so that a value is as precise as with no bounds, however far off they are.
+
+    >>> coefficient = jaxmc.constraints.interval(-1e6, 1e6)
+    """
+
+    def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+        around, below, above = self._room(free)
+        value, terms = super().constrain(free + self.origin(free), shape)
+        small = jnp.clip(free, -2, 2)
+        if below is None or above is None:
+            central = below * jnp.expm1(small) if above is None else -above * jnp.expm1(small)
+        else:
+            central = jnp.expm1(small) / (1 / below + jnp.exp(small) / above)
+        return jnp.where(around & (jnp.abs(free) < 1), central, value), terms
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        around, below, above = self._room(value)
+        rise, fall = (0 if room is None else jnp.log1p(sign * value / room) for sign, room in ((1, below), (-1, above)))
+        central, outer = fall if below is None else rise - fall, super().unconstrain(value) - self.origin(value)
+        return jnp.where(around & (jnp.abs(outer) < 1), central, outer)
+
+    def origin(self, like: jax.Array) -> jax.Array:
+        """The shift: where the map of `Bounded` has zero."""
+        _, below, above = self._room(like)
+        if below is None or above is None:
+            return jnp.log(below if above is None else above)
+        return jnp.log(below) - jnp.log(above)
+
+    def _room(self, like: jax.Array) -> tuple[Any, Any, Any]:
+        """Which entries have zero inside, and its distance from each bound there is, or 1 in the others."""
+        lower, upper = self._bounds(like)
+        around = (True if lower is None else lower < 0) & (True if upper is None else upper > 0)
+        return around, *jax.tree.map(lambda bound: jnp.where(around, jnp.abs(bound), 1), (lower, upper))
+
+
+@pytree
 class Simplex(Constraint):
     """Positive entries that sum to one along the last axis: the softmax of coordinates that sum to zero.
 
@@ -168,7 +207,8 @@ def interval(lower: Any, upper: Any) -> Constraint:
         np.isinf(b).any() for b in bounds if b is not None and not is_traced(b)
     ):
         raise ValueError("Each bound must be finite in every entry or in none, and one must be finite. Split the leaf.")
-    return Bounded(*bounds)
+    around_zero = (is_traced(lower) or (lower < 0).any()) and (is_traced(upper) or (upper > 0).any())
+    return (AroundZero if around_zero else Bounded)(*bounds)
 
 
 def greater_than(lower: Any) -> Constraint:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
+from jaxmc.algorithms.missed_modes import Weighted, include_missed_modes
 from jaxmc.convergence.monitor import Monitored
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, whole_number
@@ -46,8 +47,8 @@ def smc(
     """Carry draws from `prior` through prior * likelihood^b, b rising from 0 to 1 (Del Moral, Doucet and Jasra 2006).
 
     Each stage reweights, resamples, and moves by `kernel`, which is tuned as it goes, until the particles have
-    forgotten their parents. They live on 16 islands that never exchange any, whose spread gives the error bars. The
-    result's `log_normalizer` is the log-evidence.
+    forgotten their parents. They live on 16 islands that never exchange any, whose spread gives the error bars. A
+    search then looks for modes that they missed. The result's `log_normalizer` is the log-evidence.
 
     >>> result = jaxmc.smc(key, lambda x: dist.Normal(x, 1.0).log_prob(2.0), dist.Normal(0.0, 1.0))
     >>> bool(abs(result.log_normalizer.value - dist.Normal(0.0, 2**0.5).log_prob(2.0)) < 0.1)
@@ -69,7 +70,8 @@ def smc(
         )
     model = Model.of(lambda x, *args: law.density(x, None) + log_likelihood(x, *args), space, args)
     kernel = kernel.bind(Setting.of(model, args, count, nested=True))
-    packs, log_weights, broken, coarse, reliable = _run(*stopped((Problem(model, law), kernel)), seed(key), count)
+    (problem, kernel), key_bits = stopped((Problem(model, law), kernel)), seed(key)
+    particles, result, broken, coarse = _run(problem, kernel, key_bits, count)
     if happened(coarse):
         raise ValueError(COARSE)
     if happened(broken):
@@ -77,12 +79,14 @@ def smc(
             f"SMC could not reach the posterior in {_MAX_STAGES} stages, or found no prior draw with a finite "
             "likelihood. Check the log-likelihood for NaN and +inf, and that the prior covers its support."
         )
+    packs, log_weights, reliable = include_missed_modes(problem, particles, result, key_bits)
     source = as_draws(model, packs, log_weights, broken, _islands(count))
     return WeightedDraws(
         reliable,
         source,
         influence(model),
-        "A few islands of particles dominate it: raise num_particles, or try another kernel.",
+        "A few islands of particles dominate it, or they missed a mode that is hard to weigh: raise num_particles, or "
+        "try another kernel.",
     )
 
 
@@ -158,7 +162,7 @@ def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> A
     broken = ~done | coarse | ~sound.all() | ~jnp.isfinite(last.log_evidence.max())
     reliable = ~broken & (1 / jnp.sum(jax.nn.softmax(last.log_evidence) ** 2) > _ISLANDS / 3)
     results = as_packs(problem.model, last.particles), last.log_evidence[islands.members][:, None]
-    return *nan_where(broken, results), broken, coarse, reliable
+    return last.particles, Weighted(*nan_where(broken, results), reliable), broken, coarse
 
 
 def _standardized(rows: jax.Array) -> jax.Array:

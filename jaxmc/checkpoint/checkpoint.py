@@ -9,6 +9,7 @@ import numpy as np
 from jaxmc.checkpoint.archive import Archive, Arrays, CheckpointError
 from jaxmc.checkpoint.identity import Call, difference, has_new_copies, identify
 from jaxmc.checkpoint.names import ADDED, map_named, named_leaves
+from jaxmc.checkpoint.origins import MARK, from_todays_origin
 from jaxmc.core.devices import agreed, spans_processes, to_host
 from jaxmc.core.tree import is_key
 
@@ -18,6 +19,7 @@ _PARTS = {"identity", "pilots", "latents", "standardized", "modes", "burn_in", "
 class Checkpoint:
     def __init__(self, archive: Archive, call: Call, mesh: Any) -> None:
         self._archive, self._mesh, self._names = archive, mesh, archive.names()
+        self._call = call
         self._pending: dict[str, Any] = {}
         self._packs: list[np.ndarray] = []
         self._saved_draws = 0
@@ -44,7 +46,7 @@ class Checkpoint:
         """What was saved as `part`, arranged and placed like `fresh`, or else `fresh` itself."""
         if not self.has(part):
             return fresh
-        saved = self._archive.read(part)
+        saved = from_todays_origin(self._archive.read(part), self._call)
 
         def leaf(name: str, like: Any) -> Any:
             if is_key(like):
@@ -77,7 +79,7 @@ class Checkpoint:
     def save(self, parts: dict[str, Any], num_draws: int) -> None:
         """Replace those `parts` that are not None, and add the draws up to `num_draws` that are not yet in the file."""
         trees = {part: tree for part, tree in (self._pending | parts).items() if tree is not None}
-        arrays = {part: to_host(named_leaves(tree)) for part, tree in trees.items()}
+        arrays = {part: to_host(named_leaves(tree)) | {MARK: np.array(True)} for part, tree in trees.items()}
         if self._packs and num_draws > self._saved_draws:
             new = slice(self._saved_draws, num_draws)
             arrays[_block_name(self._saved_draws)] = {str(i): pack[:, new] for i, pack in enumerate(self._packs)}

@@ -91,7 +91,7 @@ _CLASSES = {
         ("JumpingHamiltonian", "JumpingTempering"),
     )
     for name in names
-}
+} | {"AroundZero": "Bounded"}
 
 
 def is_ours(kind: type) -> bool:

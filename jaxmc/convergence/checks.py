@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.convergence import statistics
-from jaxmc.convergence.evidence import BurnInEnd, Events, LastDraw, Mixing, Resumption, Tuning
+from jaxmc.convergence.evidence import BurnInEnd, Events, LastDraw, Mixing, Resumption, Returns, Tuning
 from jaxmc.convergence.findings import Checks, Finding, Kind
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.space import Space
@@ -213,6 +213,33 @@ def constant(last: LastDraw) -> Finding | None:
     return Finding.of(same.any(), row=jnp.asarray(owners)[same.argmax()])
 
 
+@check(
+    Events,
+    "No chain ever left its start, and nothing shows that no other state is possible. Update variables that "
+    "constrain each other in one block, propose other moves, or give init as a function of a key.",
+)
+def frozen(events: Events) -> Finding | None:
+    if events.alike is None:
+        return None
+    return Finding.of(events.alike & (events.mixing.variances.variance == 0).all())
+
+
+@check(
+    Returns,
+    "The chains are periodic: {where} comes back to a value only at multiples of {value:.0f} steps, so they never "
+    "forget their start. Let the move sometimes change nothing, and check that it can reach every state.",
+    counts="leaf",
+)
+def periodic(returns: Returns) -> Finding:
+    """Returns must keep to the beat. A kernel that seldom rejects does so for a while, so then they must also last."""
+    counts, periods = returns.counts, np.arange(2, len(returns.counts) // 2 + 1)
+    lags = np.arange(1, len(counts) + 1)
+    off_beat = jnp.sum((lags % periods[:, None] != 0)[..., None] * counts, 1)
+    telling = jnp.where(returns.always_accepted, counts.sum(0), counts[len(counts) // 2 :].sum(0))
+    period = jnp.max(jnp.where((off_beat == 0) & (telling >= 16), periods[:, None], 0), 0)
+    return Finding.of(period.max() > 0, period.max(), jnp.asarray(returns.leaves)[period.argmax()])
+
+
 # Agreement between chains, and over time
 
 
@@ -343,8 +370,8 @@ def many_modes(tuning: Tuning) -> Finding | None:
 
 @check(
     Events,
-    "The chains jumped into one of the modes only {value:.0f} times, too few to back its weight. Raise num_draws, or use "
-    f"jaxmc.parallel_tempering(kernel) or jaxmc.smc. {_LABELS}",
+    "The chains jumped into one of the modes only {value:.0f} times, too few to back its weight. Raise num_draws, or "
+    f"use jaxmc.parallel_tempering(kernel) or jaxmc.smc. {_LABELS}",
 )
 def jumps(events: Events) -> Finding | None:
     """After n visits to a mode of weight w, the variance of its share of the time is at most 2 (w (1 - w))^2 / n."""

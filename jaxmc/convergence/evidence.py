@@ -71,6 +71,7 @@ class Events:
     mixing: Mixing
     past: Past
     burning_in: Any
+    alike: Any  # whether all chains ended in one state, unless that would show it to be certain
     mode_weights: Any  # as the warm-up estimated them, if the chains jump and their groups cannot vouch for the jumps
 
     @functools.cached_property
@@ -121,3 +122,12 @@ class LastDraw:
         """The space of the continuous leaves, and their unconstrained coordinates."""
         part = self.space.part(list(self.continuous))
         return part.space, part.space.unconstrain(part.get(self.value))
+
+
+@dataclasses.dataclass(frozen=True)
+class Returns:
+    """How many of some chains were back at their start after each step, in some entries, leaves, or all of them."""
+
+    counts: jax.Array  # (step, part)
+    leaves: np.ndarray  # that each part belongs to
+    always_accepted: jax.Array

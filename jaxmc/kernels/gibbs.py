@@ -46,6 +46,13 @@ def gibbs(blocks: Mapping[Any, Kernel], scan: str = "systematic") -> Kernel:
     )
 
 
+def draws_exactly(kernel: Kernel) -> bool:
+    """Whether a step is one exact draw of the whole variable. A state that it never leaves is then certain."""
+    if isinstance(kernel, Block | Cycle) and len(kernel.children) == 1:
+        return draws_exactly(kernel.children[0])
+    return not isinstance(kernel, Combinator) and not kernel.traits().may_reject
+
+
 def _collapsed(kernel: Kernel) -> bool:
     """Whether `kernel` leaves something to be redrawn. A Gibbs sampler has seen to its own."""
     if isinstance(kernel, Combinator):

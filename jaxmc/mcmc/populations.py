@@ -58,7 +58,7 @@ def begin(job: Job, pilots: Pilots, survey: Survey) -> Populations:
 
 @compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
 def add(job: Job, found: Populations, pilots: Pilots, first: Any, times: Any) -> tuple[Populations, Pilots, jax.Array]:
-    """With the mode of these tuned `pilots`, if it is a new one; untuned pilots at the next summit; and if there is one.
+    """`found` with the mode of these tuned `pilots`, if it is new; pilots at the next summit; whether to tune those.
 
     The `first` pilots count only if they are in one mode.
     """

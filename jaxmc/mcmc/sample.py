@@ -28,6 +28,7 @@ from jaxmc.mcmc import warmup
 from jaxmc.mcmc.audit import audit
 from jaxmc.mcmc.burn_in import burn_in
 from jaxmc.mcmc.checkpointing import checkpointing
+from jaxmc.mcmc.cycles import look_for_cycles
 from jaxmc.mcmc.driver import Driver, Extras, driving
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.init import Starts
@@ -134,6 +135,7 @@ def sample(
             may = Extras(standardize and may_standardize(job, kernel, times), may_jump(kernel), may_search(job, kernel))
             pilots, weighed = driver.tune(kernel, pilots, times, may)
         kernel, state, calibration, findings = warmup.clone(job, pilots, weighed, start_mass)
+        findings |= _known(look_for_cycles(job, kernel, state, key_bits))
         chains, past = driver.allocate(kernel, state, calibration), Past(np.int32(0), np.int32(0))
 
         # Burn in

@@ -20,7 +20,7 @@ from jaxmc.tuning.summits import MAX_SUMMITS, Summits, floor_below
 # The parties that climb, in this order. Those from `_EARLIER` on set out only if there is more than one summit.
 _PILOTS, _SCOUTS, _EARLIER, _PARTIES = 0, 1, 2, 6
 _FAR, _NEAR = (2, 100), (1, 4)  # how many times wider than the pilots the first scouts are spread, and the later ones
-_MIRRORED = 4  # scouts that start at a pilot's coordinates with their signs changed, a common symmetry
+_MIRRORED = 4  # scouts that start at a summit's coordinates with their signs changed, a common symmetry
 _CONFINED = 0.75  # the share of pilots that keep to one summit, below which they count as moving freely between them
 
 
@@ -44,7 +44,8 @@ def survey(job: Job, pilots: Pilots, key_bits: jax.Array) -> Survey:
 
     def send(carry: Any) -> Any:
         party, best, summits, labels = carry
-        starts = jnp.where(party == _EARLIER, schedule.earlier.astype(x.dtype), _scouts(noise.at(party), x, party))
+        scouts = _scouts(noise.at(party), x, summits, party)
+        starts = jnp.where(party == _EARLIER, schedule.earlier.astype(x.dtype), scouts)
         climbers = climb(evaluate, kernel.metric, x, jnp.where(party == _PILOTS, x, starts), floor_below(best, len(x)))
         best = jnp.maximum(best, jnp.max(climbers.point.logdensity, where=climbers.arrived, initial=-jnp.inf))
         summits, reached = summits.visit(evaluate, climbers, floor_below(best, len(x)))
@@ -72,10 +73,11 @@ def within_reach(job: Job, point: Point) -> Target:
     return dataclasses.replace(target, box=(low - (high - low) / 4, high + (high - low) / 4))
 
 
-def _scouts(noise: Noise, x: jax.Array, party: jax.Array) -> jax.Array:
+def _scouts(noise: Noise, x: jax.Array, summits: Summits, party: jax.Array) -> jax.Array:
     """Spread about the pilots at `x`, in units of their sd. For every other one of the first party, that is 1."""
     number, first = np.arange(x.shape[1]), party == _SCOUTS
     factors = jnp.where(first, *(np.geomspace(*limits, len(number), dtype=x.dtype) for limits in (_FAR, _NEAR)))
     unit = jnp.where(first & (number % 2 == 0), 1, x.std(-1, keepdims=True))
     offsets = 3**0.5 * (2 * noise.uniform(x.shape[:1], x.dtype) - 1)
-    return jnp.where(number < _MIRRORED, -x, x + factors * unit * offsets)
+    mirrored = -summits.point.coordinates[:, (number + party * _MIRRORED) % jnp.maximum(summits.count, 1)]
+    return jnp.where(number < _MIRRORED, mirrored, x + factors * unit * offsets)

@@ -1,6 +1,6 @@
 """The verdict on a finished segment: gathering the evidence, and running the checks on it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from jaxmc.convergence.evidence import Events, LastDraw, Mixing, Past
 from jaxmc.convergence.findings import Findings, Kind
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.devices import to_host
-from jaxmc.core.tree import PyTree, chains_first, namespace, pytree
+from jaxmc.core.tree import PyTree, chains_first, is_key, namespace, pytree
 from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.gibbs import draws_exactly
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.jumping import Jumping
 from jaxmc.mcmc.job import Job
@@ -37,10 +38,20 @@ class Verdict:
     mode_shares: Any  # `(mode, replicate)`: the share of the time spent in each, if the chains jump between modes
 
 
+class Ending(NamedTuple):
+    """What the chains' last states and their kernel show."""
+
+    findings: Findings
+    cost: jax.Array  # of a step
+    latent: Any  # as in `Mixing`
+    alike: Any  # as in `Events`
+    mode_weights: Any
+
+
 def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past) -> tuple[Verdict, PyTree]:
     """The verdict, and the last positions. Outside a trace the verdict is in NumPy."""
-    last, findings, cost, latent, weights = _check_last_draw(job, kernel, chains.state)
-    inputs = chains.monitor, chains.counts, findings, cost, segment, past, latent, weights
+    last, ending = _check_last_draw(job, kernel, chains.state)
+    inputs = chains.monitor, chains.counts, ending, segment, past
     if is_traced(inputs):
         return _decide(job, *inputs), last
     if chains.monitor.squares.size > _SMALL:
@@ -50,35 +61,29 @@ def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))
-def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Findings, jax.Array, jax.Array, Any]:
-    """The last positions, what they show, a step's cost, which monitored rows are latents, and the modes' weights."""
+def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Ending]:
     target, plan, traits, latents = job.model.target(), job.plan, kernel.traits(), getattr(kernel, "latents", None)
     value, height = kernel.read(target, state), kernel.height(target, state) if traits.compares_densities else None
     headroom = None if latents is None else latents.headroom(target, state.free)
     findings = CHECKS.run(LastDraw(target.space, value, height, plan.continuous, plan.rejecting, headroom))
     latent = jnp.asarray(False) if latents is None else job.rows_of(latents.members)
+    alike = weights = None
+    if not plan.continuous and not draws_exactly(kernel):
+        leaves = [leaf for leaf in jax.tree.leaves(value) if not is_key(leaf)]
+        alike = jnp.array([(leaf == leaf[..., :1]).all() for leaf in leaves], bool).all()
     # What is recorded may be the same in every mode. Then groups that began in different ones agree without jumps.
-    judged = isinstance(kernel, Jumping) and not (job.record is not None and plan.num_groups)
-    weights, cost = kernel.modes.weights if judged else None, jnp.asarray(traits.cost(), jnp.float32)  # type: ignore[attr-defined]
-    return chains_first(value), *shard((findings, cost, latent, weights), plan.mesh, None)
+    if isinstance(kernel, Jumping) and not (job.record is not None and plan.num_groups):
+        weights = kernel.modes.weights
+    ending = Ending(findings, jnp.asarray(traits.cost(), jnp.float32), latent, alike, weights)
+    return chains_first(value), shard(ending, plan.mesh, None)
 
 
-def _decide(
-    job: Job,
-    monitor: Monitor,
-    counts: Info,
-    findings: Findings,
-    cost: Any,
-    segment: Segment,
-    past: Past,
-    latent: Any,
-    weights: Any,
-) -> Verdict:
+def _decide(job: Job, monitor: Monitor, counts: Info, ending: Ending, segment: Segment, past: Past) -> Verdict:
     plan, steps = job.plan, segment.length
     floating = job.monitored.floating if plan.continuous else None
-    mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, latent)
-    events = Events(counts, steps, mixing, past, segment.stream == BURN_IN, weights)
-    findings = findings | CHECKS.run(mixing) | CHECKS.run(events)
+    mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, ending.latent)
+    events = Events(counts, steps, mixing, past, segment.stream == BURN_IN, ending.alike, ending.mode_weights)
+    findings = ending.findings | CHECKS.run(mixing) | CHECKS.run(events)
     apart = findings["groups" if plan.num_groups else "chains"]
     row = findings.get("slow_tail", apart).row
     for finding in (findings["drift"], apart):
@@ -89,4 +94,4 @@ def _decide(
     disagreement = namespace(apart).where(apart.found, apart.value**2 - 1, 0)
     shares = events.by_chain.get("_in_mode")
     shares = None if shares is None else plan.replicates.mean(shares[:, : plan.num_chains] / steps)
-    return Verdict(findings, unsettled, row, hopeless, disagreement, cost, counts.rate(steps), rates, shares)
+    return Verdict(findings, unsettled, row, hopeless, disagreement, ending.cost, counts.rate(steps), rates, shares)

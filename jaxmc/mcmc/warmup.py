@@ -115,7 +115,8 @@ def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times:
     state, value, usable = starts.place(Noise.of(key_bits, count)["start"], kernel, target, reach)
     flat, following, log_mass = jnp.array(False), jnp.float32(0), jnp.float32(-jnp.inf)
     if getattr(state, "gradient", None) is not None:
-        flat = jnp.all(state.gradient == 0) & (jnp.ptp(state.logdensity) > 0)
+        scattered = jnp.mean(jnp.diff(jnp.sort(state.coordinates[0])) > 0) > 0.5  # and so not each on a mode
+        flat = jnp.all(state.gradient == 0) & (jnp.ptp(state.logdensity) > 0) & scattered
     if times is None:
         return Started(Pilots(kernel, state, None), value, usable, flat, following, log_mass)
     schedule = Schedule.start(rows(job, kernel, state), *times)
@@ -162,6 +163,7 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine
     """Go on with the schedule up to the step `until`, and past the end of its search only to `refine`."""
     target, noise, monitored = job.model.target(), Noise.of(key_bits, job.plan.num_pilots), job.monitored_position
     least_spread = np.append(~monitored.floating[:-1], 0.1).astype(np.float32)  # 1 for integers; 0.1 for the density
+    patient = getattr(pilots.state, "gradient", None) is None
 
     def step(pilots: Any) -> Pilots:
         kernel, now = pilots.kernel, noise["tune"].at(pilots.schedule.step)
@@ -170,7 +172,7 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine
         def measure() -> tuple[jax.Array, jax.Array | None]:
             return rows(job, kernel, state), log_volume(kernel)
 
-        schedule, phase = pilots.schedule.count_step(now["cull"], measure, least_spread)
+        schedule, phase = pilots.schedule.count_step(now["cull"], measure, least_spread, patient)
         state = state if log_volume(kernel) is None else take_chains(state, phase.parents)
         return Pilots(kernel.update(info, phase), state, schedule)
 

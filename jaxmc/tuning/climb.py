@@ -14,7 +14,7 @@ Evaluate = Callable[[jax.Array], Any]  # from `(coordinate, climber)` values to 
 _MEMORY = 5  # pairs of steps and changes in the gradient
 _MAX_STEPS, _MAX_STEPS_IF_LOW = 128, 40
 _FLAT = 2e-3  # a step that promises to gain less log-density than this, twice running, ends a climb
-_FIRST_RADIUS = 2.0  # in units of the metric
+_FIRST_RADIUS = 0.01  # in units of the metric: short, so as to learn the curvature before leaving a narrow basin
 
 
 class Climbers(NamedTuple):
@@ -56,8 +56,9 @@ def climb(evaluate: Evaluate, metric: Metric, anchors: jax.Array, starts: jax.Ar
         )
         radius = jnp.where(better, jnp.maximum(old.radius, 3 * length), length / 4)
         radius = jnp.where(landed, radius, jnp.where(better, _FIRST_RADIUS, old.radius / 3))
-        variance = jnp.where(learns, curvature / squares, old.variance * jnp.where(better & landed, 4, 1))
-        flat = landed & (_dot(step, force) < _FLAT + rounding(old.point.logdensity))
+        convex = better & landed & (new.logdensity > old.point.logdensity + rounding(new.logdensity))
+        variance = jnp.where(learns, curvature / squares, old.variance * jnp.where(convex, 4, 1))
+        flat = landed & (_dot(jnp.where(better, direction, step), force) < _FLAT + rounding(old.point.logdensity))
         flat_steps = jnp.where(flat | old.arrived, old.flat_steps + 1, 0)
         return turn + 1, Climbers(where(better, new, old.point), radius, variance, *memory, flat_steps)  # type: ignore[call-arg]
 

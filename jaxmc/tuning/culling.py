@@ -18,14 +18,20 @@ class Discards:
 
 
 def cull(
-    noise: Noise, height: jax.Array, gain: jax.Array, log_volume: jax.Array, offsets: jax.Array, discards: Discards
+    noise: Noise,
+    height: jax.Array,
+    gain: jax.Array,
+    log_volume: jax.Array,
+    offsets: jax.Array,
+    discards: Discards,
+    patient: bool,
 ) -> tuple[jax.Array, jax.Array, Discards]:
-    """Each pilot's parent, whether any is still on its way up, and the new `discards`.
+    """Each pilot's parent, whether to wait for any that is low, and the new `discards`.
 
     A pilot goes only if it is far below the upper quartile in both log-density and log-mass, since a wide mode is low
     but heavy, and if three more windows with the last one's `gain` would not close the gap. The kernel's
     `log_volume` understates a mode of another shape than the metric, so a pilot is also credited with a box as wide
-    as its `offsets` from the rest.
+    as its `offsets` from the rest. Unless `patient`, it is waited for only while it gains more than chance.
     """
     margin = 10 + 3 * math.sqrt(len(offsets))
     order = jnp.argsort(-height)
@@ -41,6 +47,6 @@ def cull(
     best = jnp.max(mass, where=lost & jnp.isfinite(mass), initial=-jnp.inf).astype(discards.log_mass.dtype)
     return (
         parents,
-        low.any(),
+        jnp.any(low & (patient | (gain > margin / 2))),
         Discards(discards.count + lost.sum(dtype=jnp.int32), jnp.maximum(discards.log_mass, best)),
     )

@@ -20,7 +20,7 @@ _PARTY = 64  # climbers
 _MAX_DENSE = 64  # coordinates in which a mode's correlations are fitted
 _FITS = 16  # rounds, each of which can widen a fit by 1.4 times, or narrow it by 30
 # A mode counts as missed if it has this many times its share of the chains, and that much more.
-_MISSED_FACTOR, _MISSED_SHARE = 4, 0.002
+_MISSED_FACTOR, _MISSED_SHARE = 2, 0.002
 
 
 class Slope(NamedTuple):
@@ -46,9 +46,10 @@ def may_search(model: Model) -> bool:
 
 
 def search(noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], batches: Any, cold: jax.Array) -> Summits:
-    """The summits of the coordinates `cold`, of their mirror images, and of the most promising of many hot draws.
+    """The summits of the coordinates `cold`, of the most promising of many hot draws, and of their mirror images.
 
     A narrow mode's basin is small, but the gradient in it is steep for its height. So that picks the draws to climb.
+    A change of sign is a common symmetry, which a prior or a skew may bend, so the images are of several sizes.
     """
     cold = cold[:, np.arange(_PARTY) * cold.shape[1] // _PARTY]
     metric, top = _round_metric(cold), target.free_logdensity(cold).max()
@@ -65,13 +66,14 @@ def search(noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], bat
     plain, (curvatures, x) = jax.lax.fori_loop(0, batches, screen, (cold, nothing))
     steep = x[:, jnp.arange(_PARTY) * (BATCH // _PARTY) + curvatures.reshape(_PARTY, -1).argmax(-1)]
 
-    def send(summits: Summits, starts: jax.Array) -> tuple[Summits, None]:
-        floor = floor_below(top, len(cold))
+    def send(party: Any, summits: Summits) -> Summits:
+        floor, found = floor_below(top, len(cold)), np.arange(_PARTY) % jnp.maximum(summits.count, 1)
+        mirrored = -summits.point.coordinates[:, found] * np.linspace(0.5, 1.5, _PARTY, dtype=cold.dtype)
+        starts = jnp.stack([cold, steep, plain, mirrored])[party]
         climbers = climb(lambda x: Slope.of(target, x), metric, cold, starts, floor)
-        return summits.visit(lambda x: Slope.of(target, x), climbers, floor)[0], None
+        return summits.visit(lambda x: Slope.of(target, x), climbers, floor)[0]
 
-    none = Summits.none(Slope(cold, top[None], cold))
-    summits = jax.lax.scan(send, none, jnp.stack([cold, steep, plain, -cold]))[0]
+    summits = jax.lax.fori_loop(0, 4, send, Summits.none(Slope(cold, top[None], cold)))
     return summits._replace(variance=summits.variance * metric.factor[0] ** 2)
 
 

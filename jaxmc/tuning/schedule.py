@@ -60,9 +60,12 @@ class Schedule:
         return (self.step < until) & (self.step < self.search_end + refine * self.refinement)
 
     def count_step(
-        self, noise: Noise, measure: Callable[[], tuple[jax.Array, jax.Array | None]], least_spread: Any
+        self, noise: Noise, measure: Callable[[], tuple[jax.Array, jax.Array | None]], least_spread: Any, patient: bool
     ) -> tuple["Schedule", Phase]:
-        """`measure()` gives the rows and the log-volumes. A spread under a row's `least_spread` counts as that."""
+        """`measure()` gives the rows and the log-volumes. A spread under a row's `least_spread` counts as that.
+
+        The search is `patient` with pilots that stay low, unless a survey of the modes will see to them.
+        """
         now = dataclasses.replace(self, step=self.step + 1)
         themselves = jnp.arange(noise.num_chains, dtype=jnp.int32)
 
@@ -80,7 +83,7 @@ class Schedule:
             if log_volume is not None:
                 offsets = 2 * jnp.abs(rows[:-1] - quartiles[1, :-1, None]) + new[:-1, None] / 2
                 gain = jnp.where(spread_out, rows[-1] - self.heights, jnp.inf)
-                parents, climbing, discards = cull(noise, rows[-1], gain, log_volume, offsets, discards)
+                parents, climbing, discards = cull(noise, rows[-1], gain, log_volume, offsets, discards, patient)
                 steady &= ~climbing
             window = self.window + self.window // 5
             search_end = jnp.where(steady, now.step, self.search_end)
