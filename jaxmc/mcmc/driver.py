@@ -25,6 +25,7 @@ from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.progress import Pacer
 from jaxmc.mcmc.warmup import Pilots, Weighed
+from jaxmc.tuning.summits import MAX_SUMMITS, Summits
 
 Packs = tuple[jax.Array, ...] | None  # of the draws, unless only moments are kept
 _NEVER = np.int32(2**30)
@@ -66,7 +67,7 @@ class TracedDriver:
             return pilots, tempered.weigh(job, pilots, key_bits) if may.search_when_hot else None
 
         def survey(pilots: Pilots) -> tuple[Pilots, populations.Populations]:
-            return pilots, populations.begin(job, pilots, scouts.survey(job, pilots, key_bits))
+            return pilots, populations.begin(job, pilots, scouts.survey(job, pilots))
 
         def turn(carry: Any) -> Any:  # one loop for the first pilots and each mode's, so that `tune` is compiled once
             _, first, pilots, surveyed = carry
@@ -154,7 +155,8 @@ class HostDriver:
         job, key_bits = self.job, self.key_bits
 
         def begin() -> populations.Populations:
-            return populations.begin(job, pilots, scouts.survey(job, pilots, key_bits))
+            none = scouts.Survey(Summits.none(pilots.state), np.zeros(MAX_SUMMITS, bool), np.True_)
+            return populations.begin(job, pilots, none)
 
         if self.checkpoint is not None and self.checkpoint.has("chains"):
             if not self.checkpoint.has("modes"):
@@ -164,7 +166,7 @@ class HostDriver:
             return self._restore("modes", jax.eval_shape(lambda: tempered.weigh(job, pilots, key_bits)))
         if not may.jump:
             weighed = tempered.weigh(job, pilots, key_bits)
-        elif to_host((survey := scouts.survey(job, pilots, key_bits)).wanted).any():
+        elif (survey := scouts.survey(job, pilots)).wanted.any():
             found, sent, more = populations.add(job, populations.begin(job, pilots, survey), pilots, np.True_, times)
             while more:
                 found, sent, more = populations.add(

@@ -1,98 +1,98 @@
-"""Many climbers going uphill at once, each by its own L-BFGS (Liu and Nocedal 1989) within a trust radius."""
+"""Many climbers going uphill at once, each by its own L-BFGS (Liu and Nocedal 1989) within a trust radius.
 
+It is written against the array API. Outside a trace it runs in NumPy, so that only the log-density is compiled.
+"""
+
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxmc.core.tree import where
-from jaxmc.tuning.metric import Metric
+from jaxmc.core.tree import namespace, while_loop
 
-Evaluate = Callable[[jax.Array], Any]  # from `(coordinate, climber)` values to a `Point` with its gradient
+# From `(coordinate, climber)` values and a whitened step, to the `Point` after that step and its whitened gradient.
+Move = Callable[[Any, Any], tuple[Any, Any]]
 
 _MEMORY = 5  # pairs of steps and changes in the gradient
-_MAX_STEPS, _MAX_STEPS_IF_LOW = 128, 40
+MAX_STEPS, _MAX_STEPS_IF_LOW = 128, 32
 _FLAT = 2e-3  # a step that promises to gain less log-density than this, twice running, ends a climb
-_FIRST_RADIUS = 0.01  # in units of the metric: short, so as to learn the curvature before leaving a narrow basin
+_LEAST_CURVATURE = 1e-10  # times a step squared. Under it, the change in the gradient may be only rounding.
+_FIRST_STEP = 0.01  # short, so as to learn the curvature before leaving a narrow basin
 
 
 class Climbers(NamedTuple):
-    """Steps and curvatures are in the frame that the metric whitens."""
+    """All but the point is in the frame that some metric whitens."""
 
     point: Any
-    radius: jax.Array  # or until a climber has found a finite density, the share of the way to its start to try
-    variance: jax.Array  # one over the curvature along the last step
-    steps: jax.Array  # the newest first, each scaled with its change so that their product is 1
-    changes: jax.Array
-    flat_steps: jax.Array
+    force: Any
+    radius: Any  # or until a climber has found a finite density, the share of the way to its start to try
+    variance: Any  # one over the curvature along the last step
+    pairs: Any  # `(pair, 2, ...)`: a step and its change in the force, scaled to a product of 1, the newest first
+    flat_steps: Any
 
     @property
-    def arrived(self) -> jax.Array:
+    def arrived(self) -> Any:
         return self.flat_steps >= 2
 
+    def unfinished(self, turn: Any, floor: Any) -> Any:
+        """Whether to go on. Those below the log-density `floor` are not waited for long."""
+        waited = (turn < _MAX_STEPS_IF_LOW) | ((self.point.logdensity > floor) & (turn < MAX_STEPS))
+        return (waited & ~self.arrived).any()
 
-def climb(evaluate: Evaluate, metric: Metric, anchors: jax.Array, starts: jax.Array, floor: jax.Array) -> Climbers:
-    """Climb from `starts`, or where they have no finite density, from nearer their `anchors`.
 
-    Climbers below the log-density `floor` are not waited for long.
+def climb(move: Move, anchors: Any, starts: Any, going: Callable[[Climbers, Any], Any]) -> Climbers:
+    """Climb while `going(climbers, turn)`, from `starts`, or if they have no finite density from nearer `anchors`.
+
+    `anchors` is a `Point`.
     """
+    xp, home = namespace(anchors, starts), anchors.coordinates
 
-    def advance(carry: tuple[jax.Array, Climbers]) -> tuple[jax.Array, Climbers]:
-        turn, old = carry
-        landed, force = old.point.logdensity > -jnp.inf, metric.force(old.point.gradient)
-        direction = _direction(old, force)
-        length = jnp.sqrt(_dot(direction, direction))
-        step = direction * jnp.where(length > old.radius, old.radius / length, 1)
-        trial = anchors + old.radius * (starts - anchors)
-        new = evaluate(jnp.where(landed, old.point.coordinates + metric.displace(step), trial))
-        change = force - metric.force(new.gradient)
-        curvature, squares, length = _dot(step, change), _dot(change, change), jnp.minimum(length, old.radius)
-        better = (new.logdensity >= old.point.logdensity) & jnp.isfinite(new.logdensity + squares) & ~old.arrived
-        learns = better & landed & (curvature > 0)
-        memory = (
-            jnp.where(learns, jnp.concatenate([(pair * jax.lax.rsqrt(curvature))[None], pairs[:-1]]), pairs)
-            for pair, pairs in ((step, old.steps), (change, old.changes))
-        )
-        radius = jnp.where(better, jnp.maximum(old.radius, 3 * length), length / 4)
-        radius = jnp.where(landed, radius, jnp.where(better, _FIRST_RADIUS, old.radius / 3))
-        convex = better & landed & (new.logdensity > old.point.logdensity + rounding(new.logdensity))
-        variance = jnp.where(learns, curvature / squares, old.variance * jnp.where(convex, 4, 1))
-        flat = landed & (_dot(jnp.where(better, direction, step), force) < _FLAT + rounding(old.point.logdensity))
-        flat_steps = jnp.where(flat | old.arrived, old.flat_steps + 1, 0)
-        return turn + 1, Climbers(where(better, new, old.point), radius, variance, *memory, flat_steps)  # type: ignore[call-arg]
+    def advance(carry: tuple[Climbers, Any]) -> tuple[Climbers, Any]:
+        old, turn = carry
+        height, direction = old.point.logdensity, _direction(old)
+        landed, length = height > -np.inf, _dot(direction, direction) ** 0.5
+        step, length = direction * xp.where(length > old.radius, old.radius / length, 1), xp.minimum(length, old.radius)
+        new, force = move(xp.where(landed, old.point.coordinates, home + old.radius * (starts - home)), step)
+        change = old.force - force
+        curvature, squares, noise = _dot(step, change), _dot(change, change), rounding(new.logdensity)
+        better = (new.logdensity >= height) & xp.isfinite(new.logdensity + squares) & ~old.arrived
+        learns = better & (curvature > _LEAST_CURVATURE)
+        newest = xp.stack([step, change])[None] / curvature**0.5
+        pairs = xp.where(learns, xp.concatenate([newest, old.pairs[:-1]]), old.pairs)
+        variance = xp.where(new.logdensity > height + noise, 4 * old.variance, old.variance)
+        variance = xp.where(landed, variance, xp.maximum(_FIRST_STEP * squares**-0.5, 1000 * noise / squares))
+        variance = xp.where(learns, curvature / squares, xp.where(better & (squares > 0), variance, old.variance))
+        radius = xp.where(better, xp.maximum(old.radius, 4 * length), length / 4)
+        radius = xp.where(landed, radius, xp.where(better, np.inf, old.radius / 3))
+        flat = landed & (_dot(xp.where(better, direction, step), old.force) < _FLAT + rounding(height))
+        point, force = jax.tree.map(lambda a, b: xp.where(better, a, b), (new, force), (old.point, old.force))
+        return Climbers(point, force, radius, variance, pairs, (old.flat_steps + 1) * (flat | old.arrived)), turn + 1
 
-    def going(carry: tuple[jax.Array, Climbers]) -> jax.Array:
-        turn, now = carry
-        return jnp.any(~now.arrived & (turn < jnp.where(now.point.logdensity > floor, _MAX_STEPS, _MAX_STEPS_IF_LOW)))
-
-    like, ones = jax.eval_shape(evaluate, starts), jnp.ones_like(starts[0])
-    nowhere = jax.tree.map(lambda x: jnp.full_like(x, -jnp.inf if x is like.logdensity else 0), like)
-    memory = jnp.zeros((_MEMORY, *starts.shape), starts.dtype)
-    first = Climbers(nowhere, ones, ones, memory, memory, ones.astype(jnp.int32) * 0)
-    return jax.lax.while_loop(going, advance, (jnp.int32(0), first))[1]
+    ones, pairs = xp.ones_like(home[0]), xp.zeros((_MEMORY, 2, *home.shape), home.dtype)
+    nowhere = dataclasses.replace(anchors, logdensity=xp.full_like(anchors.logdensity, -np.inf))
+    first = Climbers(nowhere, pairs[0, 0], ones, ones, pairs, xp.zeros(len(ones), np.int32))
+    return while_loop(lambda carry: going(*carry), advance, (first, np.int32(0)), xp is not np)[0]
 
 
-def rounding(height: jax.Array) -> jax.Array:
+def rounding(height: Any) -> Any:
     """A difference in the log-density that may be no more than rounding."""
-    return 4 * jnp.finfo(height.dtype).eps * jnp.abs(height)
+    return 4 * np.finfo(height.dtype).eps * abs(height)
 
 
-def _direction(climbers: Climbers, force: jax.Array) -> jax.Array:
-    """The estimated inverse Hessian times the `force`, by the two-loop recursion. A pair of zeros changes nothing."""
-
-    def back(q: jax.Array, pair: Any) -> tuple[jax.Array, jax.Array]:
-        weight = _dot(pair[0], q)
-        return q - weight * pair[1], weight
-
-    def forth(r: jax.Array, item: Any) -> tuple[jax.Array, None]:
-        step, change, weight = item
-        return r + (weight - _dot(change, r)) * step, None
-
-    pairs = climbers.steps, climbers.changes
-    q, weights = jax.lax.scan(back, force, pairs)
-    return jax.lax.scan(forth, climbers.variance * q, (*pairs, weights), reverse=True)[0]
+def _direction(climbers: Climbers) -> Any:
+    """The estimated inverse Hessian times the force, by the two-loop recursion. A pair of zeros changes nothing."""
+    q, weights = climbers.force, []
+    pairs = [(pair[0], pair[1]) for pair in climbers.pairs]
+    for step, change in pairs:
+        weights.append(_dot(step, q))
+        q = q - weights[-1] * change
+    q = climbers.variance * q
+    for (step, change), weight in zip(pairs[::-1], weights[::-1], strict=True):
+        q = q + (weight - _dot(change, q)) * step
+    return q
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.sum(a * b, 0)
+def _dot(a: Any, b: Any) -> Any:
+    return (a * b).sum(0)

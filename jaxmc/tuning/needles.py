@@ -1,14 +1,14 @@
 """Modes so narrow that they have no mass when hot, which tempering therefore misses, found by climbing instead."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.target import Model, Target
-from jaxmc.core.tree import is_float, take_chains, where
+from jaxmc.core.tree import is_float, pytree, take_chains, where
 from jaxmc.random.noise import Noise
 from jaxmc.tuning.climb import climb
 from jaxmc.tuning.metric import Metric, Scatter, winsorized
@@ -23,7 +23,8 @@ _FITS = 16  # rounds, each of which can widen a fit by 1.4 times, or narrow it b
 _MISSED_FACTOR, _MISSED_SHARE = 2, 0.002
 
 
-class Slope(NamedTuple):
+@pytree
+class Slope:
     coordinates: jax.Array
     logdensity: jax.Array
     gradient: jax.Array
@@ -52,7 +53,12 @@ def search(noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], bat
     A change of sign is a common symmetry, which a prior or a skew may bend, so the images are of several sizes.
     """
     cold = cold[:, np.arange(_PARTY) * cold.shape[1] // _PARTY]
-    metric, top = _round_metric(cold), target.free_logdensity(cold).max()
+    metric, anchors = _round_metric(cold), Slope.of(target, cold)
+    top = anchors.logdensity.max()
+
+    def move(x: jax.Array, step: jax.Array) -> tuple[Slope, jax.Array]:
+        point = Slope.of(target, x + metric.displace(step))
+        return point, metric.force(point.gradient)
 
     def screen(turn: Any, best: Any) -> Any:
         new = Slope.of(target, draw(noise.resized(BATCH).at(turn)))
@@ -70,10 +76,10 @@ def search(noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], bat
         floor, found = floor_below(top, len(cold)), np.arange(_PARTY) % jnp.maximum(summits.count, 1)
         mirrored = -summits.point.coordinates[:, found] * np.linspace(0.5, 1.5, _PARTY, dtype=cold.dtype)
         starts = jnp.stack([cold, steep, plain, mirrored])[party]
-        climbers = climb(lambda x: Slope.of(target, x), metric, cold, starts, floor)
-        return summits.visit(lambda x: Slope.of(target, x), climbers, floor)[0]
+        climbers = climb(move, anchors, starts, lambda climbers, turn: climbers.unfinished(turn, floor))
+        return summits.visit(move, climbers, floor)[0]
 
-    summits = jax.lax.fori_loop(0, 4, send, Summits.none(Slope(cold, top[None], cold)))
+    summits = jax.lax.fori_loop(0, 4, send, Summits.none(anchors))
     return summits._replace(variance=summits.variance * metric.factor[0] ** 2)
 
 

@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.tree import take_chains
-from jaxmc.tuning.climb import Climbers, Evaluate, rounding
+from jaxmc.core.tree import namespace, take_chains, while_loop
+from jaxmc.tuning.climb import Climbers, Move, rounding
 
 MAX_SUMMITS = 32
 _DEPTH = 1.0  # of a valley, in log-density, below the lower of its two ends
@@ -18,49 +17,55 @@ class Summits(NamedTuple):
     """The first `count` entries of the last axis are in use."""
 
     point: Any
-    variance: jax.Array  # as the climber that found each left it
-    count: jax.Array
+    variance: Any  # as the climber that found each left it
+    count: Any
 
     @staticmethod
     def none(like: Any) -> "Summits":
         """`like` is shaped as a `Point` is."""
-        point = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], MAX_SUMMITS), x.dtype), like)
-        return Summits(point, jnp.ones(MAX_SUMMITS, like.coordinates.dtype), jnp.int32(0))
+        point = jax.tree.map(lambda x: np.zeros((*x.shape[:-1], MAX_SUMMITS), x.dtype), like)
+        return Summits(point, np.ones(MAX_SUMMITS, like.coordinates.dtype), np.int32(0))
 
-    def visit(self, evaluate: Evaluate, climbers: Climbers, floor: jax.Array) -> tuple["Summits", jax.Array]:
+    def visit(self, move: Move, climbers: Climbers, floor: Any) -> tuple["Summits", Any]:
         """With the new summits above `floor` that climbers have arrived at, and each climber's summit, or -1.
 
         The very first is the highest climber, arrived or not, since the bulk of a funnel has no summit.
         """
-        x, height = climbers.point.coordinates, climbers.point.logdensity
+        xp, x, height = namespace(climbers), climbers.point.coordinates, climbers.point.logdensity
 
-        def founders(summits: Summits, labels: jax.Array) -> jax.Array:
+        def founders(summits: Summits, labels: Any) -> Any:
             return (labels < 0) & (height > floor) & (climbers.arrived | (summits.count == 0))
 
-        def going(carry: Any) -> jax.Array:
+        def going(carry: Any) -> Any:
             k, summits, labels = carry
-            return jnp.where(k < summits.count, (labels < 0).any(), founders(summits, labels).any() & (k < MAX_SUMMITS))
+            left = ((labels < 0) & (height > floor)).any()
+            return xp.where(k < summits.count, left, founders(summits, labels).any() & (k < MAX_SUMMITS))
 
         def compare(carry: Any) -> Any:
             k, summits, labels = carry
-            new, best = k == summits.count, jnp.argmax(jnp.where(founders(summits, labels), height, -jnp.inf))
+            new, best = k == summits.count, xp.argmax(xp.where(founders(summits, labels), height, -np.inf))
             point, variance = jax.tree.map(
-                lambda all, own: jnp.where(new & (jnp.arange(MAX_SUMMITS) == k), own[..., best, None], all),
+                lambda all, own: xp.where(new & (np.arange(MAX_SUMMITS) == k), own[..., best][..., None], all),
                 (summits.point, summits.variance),
                 (climbers.point, climbers.variance),
             )
             top = take_chains(point, k)
 
-            def lower(lowest: jax.Array, share: jax.Array) -> tuple[jax.Array, None]:
-                return jnp.minimum(lowest, evaluate(x + share * (top.coordinates[:, None] - x)).logdensity), None
+            def descend(carry: Any) -> Any:
+                turn, same = carry
+                between = x + xp.asarray(_ALONG, x.dtype)[turn] * (top.coordinates[:, None] - x)
+                return turn + 1, same & (move(between, 0 * x)[0].logdensity >= lowest)
 
-            lowest = jax.lax.scan(lower, top.logdensity + 0 * height, _ALONG.astype(x.dtype))[0]
-            same = (lowest >= height - _DEPTH - rounding(height)) | (new & (jnp.arange(len(height)) == best))
-            return k + 1, Summits(point, variance, summits.count + new), jnp.where(same & (labels < 0), k, labels)
+            lowest = height - _DEPTH - rounding(height)
+            first = 0, (labels < 0) & (top.logdensity >= lowest)
+            same = while_loop(lambda carry: (carry[0] < len(_ALONG)) & carry[1].any(), descend, first, xp is not np)[1]
+            labels = xp.where(same | (new & (np.arange(len(height)) == best)), k, labels)
+            return k + 1, Summits(point, variance, summits.count + new), labels
 
-        return jax.lax.while_loop(going, compare, (jnp.int32(0), self, jnp.full(len(height), -1, jnp.int32)))[1:]
+        first = np.int32(0), self, np.full(len(height), -1, np.int32)
+        return while_loop(going, compare, first, xp is not np)[1:]
 
 
-def floor_below(height: jax.Array, dimension: int) -> jax.Array:
+def floor_below(height: Any, dimension: int) -> Any:
     """A summit lower than this holds no mass beside one at `height`, unless it is 1,000 times as wide every way."""
     return height - 15 - 7 * dimension
