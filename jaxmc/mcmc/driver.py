@@ -25,7 +25,6 @@ from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.progress import Pacer
 from jaxmc.mcmc.warmup import Pilots, Weighed
-from jaxmc.tuning.summits import MAX_SUMMITS, Summits
 
 Packs = tuple[jax.Array, ...] | None  # of the draws, unless only moments are kept
 _NEVER = np.int32(2**30)
@@ -154,16 +153,15 @@ class HostDriver:
         """Only the result is saved. Chains that were saved without one go on without one."""
         job, key_bits = self.job, self.key_bits
 
-        def begin() -> populations.Populations:
-            none = scouts.Survey(Summits.none(pilots.state), np.zeros(MAX_SUMMITS, bool), np.True_)
-            return populations.begin(job, pilots, none)
+        def example(pilots: Pilots) -> Weighed | None:
+            if not may.jump:
+                return tempered.weigh(job, pilots, key_bits)
+            return populations.weigh(job, populations.begin(job, pilots, scouts.survey(job, pilots)), pilots, times)
 
         if self.checkpoint is not None and self.checkpoint.has("chains"):
             if not self.checkpoint.has("modes"):
                 return None
-            if may.jump:
-                return self._restore("modes", jax.eval_shape(lambda: populations.weigh(job, begin(), pilots, times)))
-            return self._restore("modes", jax.eval_shape(lambda: tempered.weigh(job, pilots, key_bits)))
+            return self._restore("modes", jax.eval_shape(example, pilots))
         if not may.jump:
             weighed = tempered.weigh(job, pilots, key_bits)
         elif (survey := scouts.survey(job, pilots)).wanted.any():

@@ -17,11 +17,12 @@ from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.scouts import Survey
 from jaxmc.mcmc.warmup import Pilots, Weighed
 from jaxmc.tuning.metric import Metric
-from jaxmc.tuning.modes import MAX_MODES, MAX_SIZE, Modes
+from jaxmc.tuning.modes import MAX_MODES, MAX_SIZE, NEGLIGIBLE, Modes
 from jaxmc.tuning.schedule import Schedule
 from jaxmc.tuning.summits import MAX_SUMMITS
 
 _KEPT = 64  # pilots of each mode
+_MAX_IN_VAIN = 4  # summits are tried from the highest down, so after so many the rest are given up
 
 
 class Population(NamedTuple):
@@ -39,6 +40,7 @@ class Populations(NamedTuple):
     survey: Survey  # whose summits are no longer `wanted` once they have had their pilots
     stacked: Population
     count: jax.Array
+    in_vain: jax.Array  # the latest summits in a row that led to no new mode that matters
 
     @property
     def modes(self) -> Modes:
@@ -53,14 +55,15 @@ def may_jump(kernel: Kernel) -> bool:
 def begin(job: Job, pilots: Pilots, survey: Survey) -> Populations:
     like = jax.eval_shape(_population, job, pilots)
     stacked = jax.tree.map(lambda x: jnp.zeros((MAX_SUMMITS + 1, *x.shape), x.dtype), like)
-    return Populations(survey, stacked, jnp.int32(0))
+    return Populations(survey, stacked, jnp.int32(0), jnp.int32(0))
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
 def add(job: Job, found: Populations, pilots: Pilots, first: Any, times: Any) -> tuple[Populations, Pilots, jax.Array]:
     """`found` with the mode of these tuned `pilots`, if it is new; pilots at the next summit; whether to tune those.
 
-    The `first` pilots count only if they are in one mode.
+    The `first` pilots count only if they are in one mode. The next are copies of those that climbed to that
+    summit, or if none did they start on it.
     """
     new, old, size = _population(job, pilots), found.stacked, job.model.space.dimension
     # The centres of two populations in one mode differ by chance, by about a sixth of an sd in each coordinate.
@@ -71,10 +74,18 @@ def add(job: Job, found: Populations, pilots: Pilots, first: Any, times: Any) ->
     stacked = jax.tree.map(lambda all, one: all.at[found.count].set(one), old, new)
     summits, wanted = found.survey.summits, found.survey.wanted
     following = jnp.argmax(jnp.where(wanted, summits.point.logdensity, -jnp.inf))
-    found = Populations(found.survey._replace(wanted=wanted.at[following].set(False)), stacked, found.count + counts)
-    kernel, state = pilots.kernel.freeze(), take_chains(summits.point, jnp.full(job.plan.num_pilots, following))
+    heavy = new.mode.log_masses > jnp.max(old.mode.log_masses, where=found.modes.in_use, initial=-jnp.inf) - NEGLIGIBLE
+    in_vain = jnp.where(first | (counts & heavy), 0, found.in_vain + 1)
+    survey = found.survey._replace(wanted=wanted.at[following].set(False))
+    found = Populations(survey, stacked, found.count + counts, in_vain)
+    members, number = survey.labels == following, jnp.arange(job.plan.num_pilots)
+    copies = take_chains(survey.pilots, jnp.argsort(~members)[number % jnp.maximum(members.sum(), 1)])
+    kernel, state = (
+        pilots.kernel.freeze(),
+        where(members.any(), copies, take_chains(summits.point, following + 0 * number)),
+    )
     schedule = Schedule.start(warmup.rows(job, kernel, state), *times)
-    more = wanted.any() & (found.modes.heaviest()[2] <= MAX_MODES)
+    more = wanted.any() & (found.modes.heaviest()[2] <= MAX_MODES) & (in_vain < _MAX_IN_VAIN)
     return found, Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule), more
 
 

@@ -1,6 +1,7 @@
 """Looking for other modes once the pilots are tuned: scouts climb from well beyond them, and so may they."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +11,15 @@ from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.devices import to_host
 from jaxmc.core.target import Model
-from jaxmc.core.tree import either, namespace, only_if, while_loop
+from jaxmc.core.tree import namespace, take_chains, while_loop
 from jaxmc.kernels.adaptive import Point, Warmup
 from jaxmc.mcmc.job import Job
-from jaxmc.tuning.climb import MAX_STEPS, Climbers, climb
-from jaxmc.tuning.summits import MAX_SUMMITS, Summits, floor_below
+from jaxmc.tuning.climb import climb
+from jaxmc.tuning.summits import MAX_SUMMITS, Summits, depth_that_matters
 
-# The parties that climb, in this order. The first is of scouts who stop once they are among the pilots. If they all
-# do, and the pilots mix, that is the end. The parties from `_EARLIER` on set out only if there are several summits.
-_GLANCE, _PILOTS, _SCOUTS, _EARLIER, _PARTIES = 0, 1, 2, 3, 7
-_GLANCE_STEPS = 10  # that every party takes. The first then goes on only if it is `_promising`
+_GLANCE_STEPS = 48  # of a first, cheap climb. If it finds nothing, and the pilots mix, that is the end.
+# Otherwise these parties climb, in this order. Those from `_EARLIER` on set out only if there are several summits.
+_PILOTS, _SCOUTS, _EARLIER, _PARTIES = 0, 1, 2, 6
 _FAR, _NEAR = (2, 100), (1, 4)  # how many times wider than the pilots the first scouts are spread, and the later ones
 _CONFINED = 0.75  # the share of pilots that keep to one summit, below which they count as moving freely between them
 # Pilots may be in different modes if a coordinate has this correlation with its earlier self, or if one pilot has kept
@@ -31,6 +31,8 @@ class Survey(NamedTuple):
     summits: Summits
     wanted: Any  # the summits that need pilots of their own
     whole: Any  # whether the present pilots are in one mode, and so can stay
+    pilots: Point
+    labels: Any  # the summit whose new pilots each of those is to stand for, or -1
 
 
 class _Progress(NamedTuple):
@@ -45,9 +47,10 @@ def survey(job: Job, pilots: Any) -> Survey:
     """The summits that the pilots do not move between. Their kernel must be a `Hamiltonian`, or its warm-up."""
     traced, seen = is_traced((job, pilots)), (pilots.state, pilots.schedule.earlier)
     point, earlier = seen if traced else to_host(seen)
-    xp, x = namespace(point), point.coordinates
-
-    inputs = job.model, _bare(pilots.kernel), _box(job, point)
+    xp, x, inputs = namespace(point), point.coordinates, (job.model, _bare(pilots.kernel), _box(job, point))
+    latents = inputs[1].latents
+    standardized = np.False_ if latents is None else xp.asarray(latents.found.depth) > 0
+    depth = xp.asarray(depth_that_matters(len(x), standardized), point.logdensity.dtype)
     program = _move.jitted(*inputs, x, x)  # looked up once, which takes as long as a call
 
     def move(x: Any, step: Any) -> Any:
@@ -55,41 +58,42 @@ def survey(job: Job, pilots: Any) -> Survey:
         return moved if traced else to_host(moved)
 
     def send(old: _Progress) -> _Progress:
-        floor, glance = floor_below(old.best, len(x)), old.party == _GLANCE
-
-        def going(climbers: Climbers, turn: Any) -> Any:
-            def later(glance: bool) -> Any:
-                if not glance:
-                    return climbers.unfinished(turn, floor)
-                return (turn < MAX_STEPS) & _promising(point, climbers, floor, ~climbers.arrived)
-
-            return either(turn < _GLANCE_STEPS, lambda early: np.True_ if early else either(glance, later))
-
-        def visit(old: _Progress) -> _Progress:
-            best = xp.max(climbers.point.logdensity, where=climbers.arrived, initial=old.best)
-            summits, reached = old.summits.visit(move, climbers, floor_below(best, len(x)))
-            labels = xp.where(np.array([[_PILOTS], [_EARLIER]]) == old.party, reached, old.labels)
-            return old._replace(best=best, summits=summits, labels=labels)
-
         starts = xp.where(old.party == _EARLIER, earlier.astype(x.dtype), _scouts(x, old.party))
-        climbers = climb(move, point, xp.where(old.party == _PILOTS, x, starts), going)
-        new, height = only_if(~glance, visit, old), climbers.point.logdensity
-        found = (climbers.arrived & (height > floor) & ~_is_home(point, climbers.point)).any()
-        suspect = found | _promising(point, climbers, floor, True) | _persist(x, earlier)
-        last = xp.where(new.summits.count > 1, _PARTIES, _EARLIER) - 1
-        return new._replace(party=old.party + 1, going=xp.where(glance, suspect, old.party < last))
+        starts, floor = xp.where(old.party == _PILOTS, x, starts), old.best - depth
+        climbers = climb(move, point, starts, lambda climbers, turn: climbers.unfinished(turn, floor))
+        best = xp.max(climbers.point.logdensity, where=climbers.arrived, initial=old.best)
+        summits, reached = old.summits.visit(move, climbers, best - depth)
+        labels = xp.where(np.array([[_PILOTS], [_EARLIER]]) == old.party, reached, old.labels)
+        return _Progress(
+            old.party + 1, old.party + 1 < xp.where(summits.count > 1, _PARTIES, _EARLIER), best, summits, labels
+        )
 
     with np.errstate(all="ignore"):
+        glimpsed, persist = _glance(*inputs, point, _scouts(x, _SCOUTS)), _persist(x, earlier)
+        suspect = persist | _found(point, *(glimpsed if traced else to_host(glimpsed)), depth)
         unknown = np.full((2, x.shape[1]), -1, np.int32)
-        first = _Progress(np.int32(0), np.True_, point.logdensity.max(), Summits.none(point), unknown)
-        *_, best, summits, (now, before) = while_loop(lambda progress: progress.going, send, first, traced)
-        numbers, floor = np.arange(MAX_SUMMITS), floor_below(best, len(x))
-        visited = ((numbers[:, None] == now) | (numbers[:, None] == before)).any(-1)
-        confined = xp.sum((now == before) & (now >= 0)) >= _CONFINED * xp.sum(now >= 0)
-        whole = ~confined | ((now == 0) | ((now < 0) & (point.logdensity > floor))).all()
-        wanted = (numbers < summits.count) & (summits.point.logdensity > floor) & (summits.count > 1)
-        outside = ~_among(x, summits.point.coordinates)
-        return Survey(summits, wanted & ~(whole & visited) & (confined | outside), whole)
+        first = _Progress(np.int32(0), suspect, point.logdensity.max(), Summits.none(point), unknown)
+        last = while_loop(lambda progress: progress.going, send, first, traced)
+        return _choose(point, last.summits, last.labels, last.best - depth, standardized, persist)
+
+
+def _choose(pilots: Point, summits: Summits, labels: Any, floor: Any, standardized: Any, persist: Any) -> Survey:
+    """A hierarchy has false summits down its necks, so `standardized` pilots must also `persist` for any to count."""
+    (now, before), numbers, top, xp = labels, np.arange(MAX_SUMMITS), summits.point, namespace(pilots)
+    stayed = (now == before) & ((now >= 0) | (summits.count == MAX_SUMMITS))
+    confined, spike = stayed.mean() >= _CONFINED, _above(pilots, top.logdensity)
+    together = ((now == 0) | ((now < 0) & (pilots.logdensity > floor))).all()
+    whole = ~confined | together | (standardized & ~persist)
+    visited = ((numbers[:, None] == now) | (numbers[:, None] == before)).any(-1)
+    elsewhere = ~visited & (confined | (~_among(pilots.coordinates, top.coordinates) & ~standardized))
+    wanted = xp.where(spike, ~standardized, elsewhere) | (visited & ~whole)
+    wanted &= (numbers < summits.count) & (top.logdensity > floor)
+    return Survey(summits, wanted, whole, pilots, xp.where(spike[now] & ~standardized, -1, now))
+
+
+def _above(pilots: Point, heights: Any) -> Any:
+    """Which `heights` are too great for the summit of a mode that the pilots fill."""
+    return heights > pilots.logdensity.max() + len(pilots.coordinates) + 3
 
 
 @compiled(quick=True)
@@ -111,17 +115,21 @@ def _box(job: Job, pilots: Point) -> Any:
     return low - (high - low) / 4, high + (high - low) / 4
 
 
-def _is_home(pilots: Point, scouts: Point) -> Any:
-    """Which scouts are among the pilots, at a height that the summit of their mode accounts for."""
-    heights, size = pilots.logdensity, len(pilots.coordinates)
-    level = (scouts.logdensity > heights.mean()) & (scouts.logdensity < heights.max() + size + 3)
-    return level & _among(pilots.coordinates, scouts.coordinates)
+@compiled(quick=True, tiny=lambda model, *_: model.width <= 16)
+def _glance(model: Model, kernel: Any, box: Any, pilots: Point, starts: jax.Array) -> tuple[Point, jax.Array]:
+    """Where half of the scouts get to by the cheapest climb, and whether that is a summit."""
+    move = functools.partial(_move.fn, model, kernel, box)
+    scouts = climb(
+        move, *take_chains((pilots, starts), slice(None, None, 2)), lambda _, turn: turn < _GLANCE_STEPS, memory=1
+    )
+    return scouts.point, scouts.arrived
 
 
-def _promising(pilots: Point, scouts: Climbers, floor: Any, counted: Any) -> Any:
-    """Whether any `counted` scout is away from home and as high as the pilots, or many are above the `floor`."""
-    height, away = scouts.point.logdensity, counted & ~_is_home(pilots, scouts.point)
-    return (away & (height > pilots.logdensity.mean())).any() | ((away & (height > floor)).mean() > 0.4)
+def _found(pilots: Point, scouts: Point, arrived: Any, depth: Any) -> Any:
+    """Whether scouts are away from the pilots: on a summit that may matter, as high as they are, or many of them."""
+    heights, height = pilots.logdensity, scouts.logdensity
+    away = ~_among(pilots.coordinates, scouts.coordinates) & (height > heights.max() - depth)
+    return (_above(pilots, height) | (away & (arrived | (height > heights.mean())))).any() | (away.mean() > 0.25)
 
 
 def _scouts(x: Any, party: Any) -> Any:
@@ -134,7 +142,7 @@ def _scouts(x: Any, party: Any) -> Any:
     shifts = np.random.default_rng(0).integers(len(number), size=(_PARTIES, len(x), 1), dtype=np.int32)
     mean, columns = x.mean(-1, keepdims=True), (number + xp.asarray(shifts)[xp.where(far, 0, party)]) % len(number)
     offsets = xp.take_along_axis(x - mean, columns, -1)
-    offsets /= xp.where(far & (number % 2 == 1), x.std(-1, keepdims=True), 1)
+    offsets /= xp.where(far & (number % 4 >= 2), x.std(-1, keepdims=True), 1)
     factors = xp.where(far, *(np.geomspace(*limits, len(number), dtype=x.dtype) for limits in (_FAR, _NEAR)))
     return xp.where(number == 0, -mean, mean + factors * offsets)
 

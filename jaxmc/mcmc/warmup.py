@@ -24,6 +24,7 @@ from jaxmc.random.noise import Noise
 from jaxmc.tuning.schedule import Schedule
 
 _MAX_TUNING = 50  # times the steps in which the kernel mixes
+_PATIENCE = 200  # steps, after which pilots that stay in a low mode are left to the survey of the modes
 _ON_PEAK = 10  # plus the dimension: how far below the start three quarters of the pilots lie, if it is on a peak
 _LEAST_REACH = 1e-30
 
@@ -163,7 +164,7 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine
     """Go on with the schedule up to the step `until`, and past the end of its search only to `refine`."""
     target, noise, monitored = job.model.target(), Noise.of(key_bits, job.plan.num_pilots), job.monitored_position
     least_spread = np.append(~monitored.floating[:-1], 0.1).astype(np.float32)  # 1 for integers; 0.1 for the density
-    patient = getattr(pilots.state, "gradient", None) is None
+    surveyed = getattr(pilots.state, "gradient", None) is not None
 
     def step(pilots: Any) -> Pilots:
         kernel, now = pilots.kernel, noise["tune"].at(pilots.schedule.step)
@@ -172,6 +173,7 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine
         def measure() -> tuple[jax.Array, jax.Array | None]:
             return rows(job, kernel, state), log_volume(kernel)
 
+        patient = (pilots.schedule.step < _PATIENCE) | (not surveyed)
         schedule, phase = pilots.schedule.count_step(now["cull"], measure, least_spread, patient)
         state = state if log_volume(kernel) is None else take_chains(state, phase.parents)
         return Pilots(kernel.update(info, phase), state, schedule)

@@ -15,7 +15,6 @@ from jaxmc.core.tree import namespace, while_loop
 # From `(coordinate, climber)` values and a whitened step, to the `Point` after that step and its whitened gradient.
 Move = Callable[[Any, Any], tuple[Any, Any]]
 
-_MEMORY = 5  # pairs of steps and changes in the gradient
 MAX_STEPS, _MAX_STEPS_IF_LOW = 128, 32
 _FLAT = 2e-3  # a step that promises to gain less log-density than this, twice running, ends a climb
 _LEAST_CURVATURE = 1e-10  # times a step squared. Under it, the change in the gradient may be only rounding.
@@ -42,10 +41,10 @@ class Climbers(NamedTuple):
         return (waited & ~self.arrived).any()
 
 
-def climb(move: Move, anchors: Any, starts: Any, going: Callable[[Climbers, Any], Any]) -> Climbers:
+def climb(move: Move, anchors: Any, starts: Any, going: Callable[[Climbers, Any], Any], memory: int = 5) -> Climbers:
     """Climb while `going(climbers, turn)`, from `starts`, or if they have no finite density from nearer `anchors`.
 
-    `anchors` is a `Point`.
+    `anchors` is a `Point`. Each climber remembers its last `memory` steps.
     """
     xp, home = namespace(anchors, starts), anchors.coordinates
 
@@ -70,7 +69,7 @@ def climb(move: Move, anchors: Any, starts: Any, going: Callable[[Climbers, Any]
         point, force = jax.tree.map(lambda a, b: xp.where(better, a, b), (new, force), (old.point, old.force))
         return Climbers(point, force, radius, variance, pairs, (old.flat_steps + 1) * (flat | old.arrived)), turn + 1
 
-    ones, pairs = xp.ones_like(home[0]), xp.zeros((_MEMORY, 2, *home.shape), home.dtype)
+    ones, pairs = xp.ones_like(home[0]), xp.zeros((memory, 2, *home.shape), home.dtype)
     nowhere = dataclasses.replace(anchors, logdensity=xp.full_like(anchors.logdensity, -np.inf))
     first = Climbers(nowhere, pairs[0, 0], ones, ones, pairs, xp.zeros(len(ones), np.int32))
     return while_loop(lambda carry: going(*carry), advance, (first, np.int32(0)), xp is not np)[0]

@@ -1,6 +1,7 @@
 """Replacing pilots that are lost far below the rest, without deleting a mode that matters."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +25,15 @@ def cull(
     log_volume: jax.Array,
     offsets: jax.Array,
     discards: Discards,
-    patient: bool,
+    patient: Any,
 ) -> tuple[jax.Array, jax.Array, Discards]:
     """Each pilot's parent, whether to wait for any that is low, and the new `discards`.
 
     A pilot goes only if it is far below the upper quartile in both log-density and log-mass, since a wide mode is low
     but heavy, and if three more windows with the last one's `gain` would not close the gap. The kernel's
     `log_volume` understates a mode of another shape than the metric, so a pilot is also credited with a box as wide
-    as its `offsets` from the rest. Unless `patient`, it is waited for only while it gains more than chance.
+    as its `offsets` from the rest. Unless `patient`, it is waited for only while it is very low, or gains more than
+    chance.
     """
     margin = 10 + 3 * math.sqrt(len(offsets))
     order = jnp.argsort(-height)
@@ -47,6 +49,6 @@ def cull(
     best = jnp.max(mass, where=lost & jnp.isfinite(mass), initial=-jnp.inf).astype(discards.log_mass.dtype)
     return (
         parents,
-        jnp.any(low & (patient | (gain > margin / 2))),
+        jnp.any(low & (patient | (gain > margin / 2) | (height < bar - 3 * margin))),
         Discards(discards.count + lost.sum(dtype=jnp.int32), jnp.maximum(discards.log_mass, best)),
     )

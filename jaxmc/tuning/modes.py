@@ -36,9 +36,11 @@ class Modes:
         x, size = point.coordinates, metric.dimension
         centre = _median(x + metric.displace(metric.force(point.gradient)))
         inverse = metric.whiten(jnp.eye(size, dtype=x.dtype)) if metric.dense else 1 / metric.factor
-        squares = jnp.sum(Metric(inverse).displace(x - centre[:, None]) ** 2, 0)
-        squares = jnp.minimum(squares, size + 2 * size**0.5)  # or chains far from a poor fit would lend it mass
-        log_mass = _median(point.logdensity + squares / 2) + metric.log_volume + size / 2 * math.log(2 * math.pi)
+        z = Metric(inverse).displace(x - centre[:, None])
+        # Chains that lie far from a poor fit must not lend it mass, nor a metric that is far wider than they are.
+        squares = jnp.minimum(jnp.sum(z**2, 0), size + 2 * size**0.5)
+        log_volume = metric.log_volume + jnp.log(jnp.minimum(2 * z.std(-1), 1)).sum()
+        log_mass = _median(point.logdensity + squares / 2) + log_volume + size / 2 * math.log(2 * math.pi)
         log_mass = jnp.where(jnp.isfinite(log_mass), log_mass, -jnp.inf)
         return Modes(centre, metric.factor, inverse, log_mass, None)
 

@@ -13,7 +13,7 @@ from jaxmc.random.noise import Noise
 from jaxmc.tuning.climb import climb
 from jaxmc.tuning.metric import Metric, Scatter, winsorized
 from jaxmc.tuning.modes import MAX_SIZE, Modes
-from jaxmc.tuning.summits import MAX_SUMMITS, Summits, floor_below
+from jaxmc.tuning.summits import MAX_SUMMITS, Summits, depth_that_matters
 
 BATCH = 1024  # draws that are screened at once
 _PARTY = 64  # climbers
@@ -73,7 +73,7 @@ def search(noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], bat
     steep = x[:, jnp.arange(_PARTY) * (BATCH // _PARTY) + curvatures.reshape(_PARTY, -1).argmax(-1)]
 
     def send(party: Any, summits: Summits) -> Summits:
-        floor, found = floor_below(top, len(cold)), np.arange(_PARTY) % jnp.maximum(summits.count, 1)
+        floor, found = top - depth_that_matters(len(cold)), np.arange(_PARTY) % jnp.maximum(summits.count, 1)
         mirrored = -summits.point.coordinates[:, found] * np.linspace(0.5, 1.5, _PARTY, dtype=cold.dtype)
         starts = jnp.stack([cold, steep, plain, mirrored])[party]
         climbers = climb(move, anchors, starts, lambda climbers, turn: climbers.unfinished(turn, floor))

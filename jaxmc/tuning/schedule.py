@@ -60,11 +60,11 @@ class Schedule:
         return (self.step < until) & (self.step < self.search_end + refine * self.refinement)
 
     def count_step(
-        self, noise: Noise, measure: Callable[[], tuple[jax.Array, jax.Array | None]], least_spread: Any, patient: bool
+        self, noise: Noise, measure: Callable[[], tuple[jax.Array, jax.Array | None]], least_spread: Any, patient: Any
     ) -> tuple["Schedule", Phase]:
         """`measure()` gives the rows and the log-volumes. A spread under a row's `least_spread` counts as that.
 
-        The search is `patient` with pilots that stay low, unless a survey of the modes will see to them.
+        A search that is `patient` does not end while any pilot is low.
         """
         now = dataclasses.replace(self, step=self.step + 1)
         themselves = jnp.arange(noise.num_chains, dtype=jnp.int32)

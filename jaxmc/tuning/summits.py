@@ -66,6 +66,9 @@ class Summits(NamedTuple):
         return while_loop(going, compare, first, xp is not np)[1:]
 
 
-def floor_below(height: Any, dimension: int) -> Any:
-    """A summit lower than this holds no mass beside one at `height`, unless it is 1,000 times as wide every way."""
-    return height - 15 - 7 * dimension
+def depth_that_matters(dimension: int, standardized: Any = False) -> Any:
+    """A summit this far below another holds no mass beside it, unless it is 1,000 times as wide in every direction.
+
+    With `standardized` latents that is 3 times: their units follow the scales, and are unsound far from the fit.
+    """
+    return 15 + dimension * (7 - 6 * standardized)
