@@ -22,7 +22,7 @@ _FIELDS: dict[str, dict[str, str]] = {
     # The stages
     "Pilots": _same("kernel", "state", "schedule"),
     "Schedule": _same("step", "window", "window_end", "search_end", "refinement", "quartiles", "heights", "discards")
-    | _same("earlier"),
+    | _same("earlier", "origin"),
     "Weighed": _same("kernel", "state", "steps", "too_many"),
     "Discards": _same("count", "log_mass"),
     "BurnIn": {"segment": ".clock"} | _same("over", "capped", "stalled", "disagreements"),
@@ -80,7 +80,7 @@ _EVENTS = {
 }
 # The ends of the names that files from 0.4.0 lack. Those arrays start from zero.
 ADDED = ".blocked", "['_shortened']", "['_high']", "['_rough_when_high']", "['rough']"
-ADDED += ".earlier", ".stalled", ".disagreements"
+ADDED += ".earlier", ".schedule.origin", ".stalled", ".disagreements"
 # The classes by whose names a run's identity describes its kernel and its constraints.
 _CLASSES = {
     name: name

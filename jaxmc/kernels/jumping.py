@@ -24,9 +24,10 @@ from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.base import Kernel, Setting, Targets, Traits, Values, restart
 from jaxmc.kernels.combinator import Wrapper
 from jaxmc.kernels.info import Info
+from jaxmc.kernels.leapfrog import Hamiltonian
 from jaxmc.random.noise import Noise
 from jaxmc.tuning.metric import Metric
-from jaxmc.tuning.modes import Modes
+from jaxmc.tuning.modes import MAX_SIZE, Modes
 
 _EVEN = 0.1  # the share of proposals that ignore the estimated weights, which may be far off
 
@@ -193,6 +194,11 @@ class _ByMode:
 
     def _of(self, k: Any) -> Metric:
         return Metric(self.scales[k] * self.modes.factors[k])
+
+
+def may_jump(kernel: Kernel) -> bool:
+    """Whether the warm-up of this bound kernel sends scouts, and may make it a `JumpingHamiltonian`."""
+    return isinstance(kernel, Hamiltonian) and "metric" not in kernel.fixed and kernel.dimension <= MAX_SIZE
 
 
 def without_jumps(kernel: Kernel) -> Kernel:

@@ -164,7 +164,7 @@ class HostDriver:
             return self._restore("modes", jax.eval_shape(example, pilots))
         if not may.jump:
             weighed = tempered.weigh(job, pilots, key_bits)
-        elif (survey := scouts.survey(job, pilots)).wanted.any():
+        elif (survey := scouts.survey(job, pilots)).unfinished:
             found, sent, more = populations.add(job, populations.begin(job, pilots, survey), pilots, np.True_, times)
             while more:
                 found, sent, more = populations.add(

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from jaxmc._backend.compiled import compiled
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.tree import take_chains, where
-from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.jumping import JumpingHamiltonian
-from jaxmc.kernels.leapfrog import Hamiltonian
 from jaxmc.mcmc import warmup
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.scouts import Survey
 from jaxmc.mcmc.warmup import Pilots, Weighed
 from jaxmc.tuning.metric import Metric
-from jaxmc.tuning.modes import MAX_MODES, MAX_SIZE, NEGLIGIBLE, Modes
+from jaxmc.tuning.modes import MAX_MODES, NEGLIGIBLE, Modes
 from jaxmc.tuning.schedule import Schedule
 from jaxmc.tuning.summits import MAX_SUMMITS
 
 _KEPT = 64  # pilots of each mode
+_CAUTION = 0.03  # on the first steps of a mode's pilots, whose metric may still span the gap to another
 _MAX_IN_VAIN = 4  # summits are tried from the highest down, so after so many the rest are given up
 
 
@@ -47,10 +47,6 @@ class Populations(NamedTuple):
         return dataclasses.replace(self.stacked.mode, count=self.count)
 
 
-def may_jump(kernel: Kernel) -> bool:
-    return isinstance(kernel, Hamiltonian) and "metric" not in kernel.fixed and kernel.dimension <= MAX_SIZE
-
-
 @compiled(quick=True, tiny=lambda *_: True)
 def begin(job: Job, pilots: Pilots, survey: Survey) -> Populations:
     like = jax.eval_shape(_population, job, pilots)
@@ -60,10 +56,9 @@ def begin(job: Job, pilots: Pilots, survey: Survey) -> Populations:
 
 @compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
 def add(job: Job, found: Populations, pilots: Pilots, first: Any, times: Any) -> tuple[Populations, Pilots, jax.Array]:
-    """`found` with the mode of these tuned `pilots`, if it is new; pilots at the next summit; whether to tune those.
+    """`found` with the mode of these tuned `pilots`, if it is new; the next pilots; and whether to tune those.
 
-    The `first` pilots count only if they are in one mode. The next are copies of those that climbed to that
-    summit, or if none did they start on it.
+    The `first` pilots count only if they are in one mode.
     """
     new, old, size = _population(job, pilots), found.stacked, job.model.space.dimension
     # The centres of two populations in one mode differ by chance, by about a sixth of an sd in each coordinate.
@@ -72,26 +67,39 @@ def add(job: Job, found: Populations, pilots: Pilots, first: Any, times: Any) ->
     known = found.modes.in_use & (gaps < 1 + size**0.5 / 3) & (heights < 1 + size**0.5 / 2)
     counts = jnp.where(first, found.survey.whole, ~known.any())
     stacked = jax.tree.map(lambda all, one: all.at[found.count].set(one), old, new)
-    summits, wanted = found.survey.summits, found.survey.wanted
-    following = jnp.argmax(jnp.where(wanted, summits.point.logdensity, -jnp.inf))
     heavy = new.mode.log_masses > jnp.max(old.mode.log_masses, where=found.modes.in_use, initial=-jnp.inf) - NEGLIGIBLE
-    in_vain = jnp.where(first | (counts & heavy), 0, found.in_vain + 1)
-    survey = found.survey._replace(wanted=wanted.at[following].set(False))
-    found = Populations(survey, stacked, found.count + counts, in_vain)
-    members, number = survey.labels == following, jnp.arange(job.plan.num_pilots)
-    copies = take_chains(survey.pilots, jnp.argsort(~members)[number % jnp.maximum(members.sum(), 1)])
-    kernel, state = (
-        pilots.kernel.freeze(),
-        where(members.any(), copies, take_chains(summits.point, following + 0 * number)),
-    )
+    in_vain, survey = jnp.where(first | (counts & heavy), 0, found.in_vain + 1), found.survey
+    z = Metric(new.mode.inverses).displace(survey.pilots.coordinates - new.mode.centres[:, None])
+    survey = survey._replace(stray=survey.stray & (first | ~(jnp.sum(z**2, 0) < 25 + 3 * size)))
+    following, state = _next_pilots(survey)
+    found, kernel = Populations(survey, stacked, found.count + counts, in_vain), pilots.kernel.freeze()
+    kernel = kernel._with(step_size=kernel.step_size * _CAUTION)
     schedule = Schedule.start(warmup.rows(job, kernel, state), *times)
-    more = wanted.any() & (found.modes.heaviest()[2] <= MAX_MODES) & (in_vain < _MAX_IN_VAIN)
-    return found, Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule), more
+    room = (found.modes.heaviest()[2] <= MAX_MODES) & (found.count < MAX_SUMMITS) & (in_vain < _MAX_IN_VAIN)
+    found = found._replace(survey=where(room, following, survey))
+    return found, Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule), survey.unfinished & room
+
+
+def _next_pilots(survey: Survey) -> tuple[Survey, Point]:
+    """Pilots for the highest summit that is wanted, or else for the highest stray, and the survey without that.
+
+    They are copies of those that climbed to the summit, or if none did they start on it.
+    """
+    summits, wanted, pilots, number = survey.summits.point, survey.wanted, survey.pilots, jnp.arange(len(survey.labels))
+    summit = jnp.argmax(jnp.where(wanted, summits.logdensity, -jnp.inf))
+    stray = jnp.argmax(jnp.where(survey.stray, pilots.logdensity, -jnp.inf))
+    members = jnp.where(wanted.any(), survey.labels == summit, number == stray)
+    copies = take_chains(pilots, jnp.argsort(~members)[number % jnp.maximum(members.sum(), 1)])
+    state = where(members.any(), copies, take_chains(summits, summit + 0 * number))
+    return survey._replace(wanted=wanted.at[summit].set(False), stray=survey.stray & ~members), state
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
 def weigh(job: Job, found: Populations, first: Any, times: Any) -> Weighed:
-    """The pilots are shared equally between the modes that matter, so that only jumps can make their groups agree."""
+    """The pilots are shared equally between the modes that matter, so that only jumps can make their groups agree.
+
+    Any strays stay where they are, for the checks to judge.
+    """
     modes, order, total = found.modes.heaviest()
     kept: Any = jax.tree.map(lambda x: x[order], found.stacked)
     # All chains take equally many steps, as many as the hardest mode needs.
@@ -106,7 +114,7 @@ def weigh(job: Job, found: Populations, first: Any, times: Any) -> Weighed:
     differ = (jnp.abs(kept.centre - kept.centre[0]) > scale) | (jnp.maximum(kept.scale, kept.scale[0]) > 3 * scale)
     return Weighed(
         JumpingHamiltonian(kernel, modes, kept.kernel.step_size / kernel.step_size),
-        where(unchanged, first.state, state),
+        where(unchanged | (found.survey.stray & (total <= MAX_MODES)), first.state, state),
         jnp.minimum(steps, times[1] + times[2]),
         (total > MAX_MODES) & differ[:, :-1].any(),
     )

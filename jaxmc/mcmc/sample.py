@@ -23,7 +23,7 @@ from jaxmc.core.traced import as_args, with_args
 from jaxmc.core.tree import PyTree
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, restart
 from jaxmc.kernels.hmc import hmc
-from jaxmc.kernels.jumping import without_jumps
+from jaxmc.kernels.jumping import may_jump, without_jumps
 from jaxmc.mcmc import warmup
 from jaxmc.mcmc.audit import audit
 from jaxmc.mcmc.burn_in import burn_in
@@ -34,7 +34,6 @@ from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.init import Starts
 from jaxmc.mcmc.job import Job, Plan, padded
 from jaxmc.mcmc.loop import Chains, Segment
-from jaxmc.mcmc.populations import may_jump
 from jaxmc.mcmc.run import History, Run
 from jaxmc.mcmc.sharding import as_mesh
 from jaxmc.mcmc.standardize import may_standardize

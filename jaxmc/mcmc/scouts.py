@@ -25,6 +25,7 @@ _CONFINED = 0.75  # the share of pilots that keep to one summit, below which the
 # Pilots may be in different modes if a coordinate has this correlation with its earlier self, or if one pilot has kept
 # to its side of the rest by this many standard errors.
 _CORRELATED, _PERSISTENT = 0.6, 8
+_FEW = 4  # pilots, which by chance stay outermost in a coordinate about once in 300,000 times
 
 
 class Survey(NamedTuple):
@@ -33,6 +34,11 @@ class Survey(NamedTuple):
     whole: Any  # whether the present pilots are in one mode, and so can stay
     pilots: Point
     labels: Any  # the summit whose new pilots each of those is to stand for, or -1
+    stray: Any  # which of them may matter, and lie in no mode that has been fitted
+
+    @property
+    def unfinished(self) -> Any:
+        return self.wanted.any() | self.stray.any()
 
 
 class _Progress(NamedTuple):
@@ -45,8 +51,8 @@ class _Progress(NamedTuple):
 
 def survey(job: Job, pilots: Any) -> Survey:
     """The summits that the pilots do not move between. Their kernel must be a `Hamiltonian`, or its warm-up."""
-    traced, seen = is_traced((job, pilots)), (pilots.state, pilots.schedule.earlier)
-    point, earlier = seen if traced else to_host(seen)
+    traced, seen = is_traced((job, pilots)), (pilots.state, pilots.schedule.earlier, pilots.schedule.origin)
+    point, earlier, origin = seen if traced else to_host(seen)
     xp, x, inputs = namespace(point), point.coordinates, (job.model, _bare(pilots.kernel), _box(job, point))
     latents = inputs[1].latents
     standardized = np.False_ if latents is None else xp.asarray(latents.found.depth) > 0
@@ -58,7 +64,7 @@ def survey(job: Job, pilots: Any) -> Survey:
         return moved if traced else to_host(moved)
 
     def send(old: _Progress) -> _Progress:
-        starts = xp.where(old.party == _EARLIER, earlier.astype(x.dtype), _scouts(x, old.party))
+        starts = xp.where(old.party == _EARLIER, earlier.astype(x.dtype), _scouts(x, origin, old.party))
         starts, floor = xp.where(old.party == _PILOTS, x, starts), old.best - depth
         climbers = climb(move, point, starts, lambda climbers, turn: climbers.unfinished(turn, floor))
         best = xp.max(climbers.point.logdensity, where=climbers.arrived, initial=old.best)
@@ -69,26 +75,32 @@ def survey(job: Job, pilots: Any) -> Survey:
         )
 
     with np.errstate(all="ignore"):
-        glimpsed, persist = _glance(*inputs, point, _scouts(x, _SCOUTS)), _persist(x, earlier)
-        suspect = persist | _found(point, *(glimpsed if traced else to_host(glimpsed)), depth)
+        glimpsed, persist, split = (
+            _glance(*inputs, point, _scouts(x, origin, _SCOUTS)),
+            _persist(x, earlier),
+            _split(x, earlier),
+        )
+        suspect = persist | split | _found(point, *(glimpsed if traced else to_host(glimpsed)), depth, standardized)
         unknown = np.full((2, x.shape[1]), -1, np.int32)
         first = _Progress(np.int32(0), suspect, point.logdensity.max(), Summits.none(point), unknown)
         last = while_loop(lambda progress: progress.going, send, first, traced)
-        return _choose(point, last.summits, last.labels, last.best - depth, standardized, persist)
+        return _choose(point, last.summits, last.labels, last.best - depth, standardized, persist, split)
 
 
-def _choose(pilots: Point, summits: Summits, labels: Any, floor: Any, standardized: Any, persist: Any) -> Survey:
+def _choose(
+    pilots: Point, summits: Summits, labels: Any, floor: Any, standardized: Any, persist: Any, split: Any
+) -> Survey:
     """A hierarchy has false summits down its necks, so `standardized` pilots must also `persist` for any to count."""
     (now, before), numbers, top, xp = labels, np.arange(MAX_SUMMITS), summits.point, namespace(pilots)
     stayed = (now == before) & ((now >= 0) | (summits.count == MAX_SUMMITS))
     confined, spike = stayed.mean() >= _CONFINED, _above(pilots, top.logdensity)
-    together = ((now == 0) | ((now < 0) & (pilots.logdensity > floor))).all()
-    whole = ~confined | together | (standardized & ~persist)
+    whole = (now == 0).all() | (~split & (~confined | (standardized & ~persist)))
     visited = ((numbers[:, None] == now) | (numbers[:, None] == before)).any(-1)
     elsewhere = ~visited & (confined | (~_among(pilots.coordinates, top.coordinates) & ~standardized))
-    wanted = xp.where(spike, ~standardized, elsewhere) | (visited & ~whole)
+    wanted = xp.where(spike, ~standardized, elsewhere) | (visited & confined & ~whole)
     wanted &= (numbers < summits.count) & (top.logdensity > floor)
-    return Survey(summits, wanted, whole, pilots, xp.where(spike[now] & ~standardized, -1, now))
+    labels = xp.where(spike[now] & ~standardized, -1, now)
+    return Survey(summits, wanted, whole, pilots, labels, ~whole & (pilots.logdensity > floor))
 
 
 def _above(pilots: Point, heights: Any) -> Any:
@@ -125,18 +137,22 @@ def _glance(model: Model, kernel: Any, box: Any, pilots: Point, starts: jax.Arra
     return scouts.point, scouts.arrived
 
 
-def _found(pilots: Point, scouts: Point, arrived: Any, depth: Any) -> Any:
-    """Whether scouts are away from the pilots: on a summit that may matter, as high as they are, or many of them."""
+def _found(pilots: Point, scouts: Point, arrived: Any, depth: Any, standardized: Any) -> Any:
+    """Whether scouts are away from the pilots: on a summit that may matter, many of them, or as high as they are.
+
+    That last is what the neck of a `standardized` hierarchy does to them.
+    """
     heights, height = pilots.logdensity, scouts.logdensity
     away = ~_among(pilots.coordinates, scouts.coordinates) & (height > heights.max() - depth)
-    return (_above(pilots, height) | (away & (arrived | (height > heights.mean())))).any() | (away.mean() > 0.25)
+    high = (away & (height > heights.mean())) | _above(pilots, height)
+    return (away & arrived).any() | (high.any() & ~standardized) | (away.mean() > 0.25)
 
 
-def _scouts(x: Any, party: Any) -> Any:
+def _scouts(x: Any, origin: Any, party: Any) -> Any:
     """The coordinates `x` of the pilots, shuffled between them and spread out.
 
     Half of the far scouts are spread as if the pilots' sd were 1. The first has their mean with its signs changed,
-    which is a common symmetry.
+    which is a common symmetry. Another starts at the `origin`.
     """
     xp, number, far = namespace(x), np.arange(x.shape[1]), party <= _SCOUTS
     shifts = np.random.default_rng(0).integers(len(number), size=(_PARTIES, len(x), 1), dtype=np.int32)
@@ -144,7 +160,9 @@ def _scouts(x: Any, party: Any) -> Any:
     offsets = xp.take_along_axis(x - mean, columns, -1)
     offsets /= xp.where(far & (number % 4 >= 2), x.std(-1, keepdims=True), 1)
     factors = xp.where(far, *(np.geomspace(*limits, len(number), dtype=x.dtype) for limits in (_FAR, _NEAR)))
-    return xp.where(number == 0, -mean, mean + factors * offsets)
+    return xp.where(
+        number == 0, -mean, xp.where(number == 2, origin.astype(x.dtype)[:, None], mean + factors * offsets)
+    )
 
 
 def _among(x: Any, points: Any) -> Any:
@@ -157,3 +175,11 @@ def _persist(now: Any, earlier: Any) -> Any:
     """Whether the pilots have not simply forgotten where they were."""
     a, b = ((x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) for x in (now, earlier))
     return ~((a * b).mean(-1).max() < _CORRELATED) | ((a * b).sum(0).max() > _PERSISTENT * len(a) ** 0.5)
+
+
+def _split(now: Any, earlier: Any) -> Any:
+    """Whether some coordinate divides the pilots into the same two sets as before."""
+    xp = namespace(now)
+    before = xp.take_along_axis(earlier, xp.argsort(now, -1), -1)
+    left, right = xp.maximum.accumulate(before, 1), xp.minimum.accumulate(before[:, ::-1], 1)[:, ::-1]
+    return (left[:, _FEW - 1 : -_FEW] < right[:, _FEW : 1 - _FEW]).any()

@@ -1,5 +1,6 @@
 """The first stages of a run: a few pilot chains find the target and tune the kernel, and are then cloned."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.base import Kernel, Traits
 from jaxmc.kernels.combinator import log_volume
 from jaxmc.kernels.hmc_warmup import HMCWarmup
+from jaxmc.kernels.jumping import may_jump
 from jaxmc.mcmc.init import EXACT, RADIUS, Starts, complaint, near
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
@@ -25,7 +27,10 @@ from jaxmc.tuning.schedule import Schedule
 
 _MAX_TUNING = 50  # times the steps in which the kernel mixes
 _PATIENCE = 200  # steps, after which pilots that stay in a low mode are left to the survey of the modes
-_ON_PEAK = 10  # plus the dimension: how far below the start three quarters of the pilots lie, if it is on a peak
+# The start is on a peak if three quarters of the pilots lie this far below it, plus the square of the dimension. At
+# zero a hierarchy is on a lesser one, from which pilots would fall into its neck. They are then drawn in until
+# they lie this far below, plus the dimension.
+_ON_PEAK = 10
 _LEAST_REACH = 1e-30
 
 
@@ -123,13 +128,18 @@ def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times:
     schedule = Schedule.start(rows(job, kernel, state), *times)
     if starts.dispersed and count > EXACT:
         inner, size = near(count) & (np.arange(count) != EXACT), job.model.space.dimension
-        drops = (schedule.heights[EXACT] - schedule.heights[inner]) / (_ON_PEAK + size)
+        drops = (schedule.heights[EXACT] - schedule.heights[inner]) / (_ON_PEAK + jnp.where(reach < 1, size, size**2))
         on_peak = (jnp.mean(drops > 1) > 0.75) & usable.all() & (reach > _LEAST_REACH)
         # Near a peak the drop goes as the square of the distance. The limit stops short of a steeper one's top.
         following = jnp.where(on_peak, reach * jnp.clip(jax.lax.rsqrt(drops.max()), 1 / 32, 1 / 4), 0).astype("float32")
         if (point := _as_point(job, kernel, state)) is not None:
             mean = jax.nn.logsumexp(point.logdensity[inner]) - np.log(inner.sum())
             log_mass = (mean + size * jnp.log(2 * RADIUS * reach)).astype("float32")
+        schedule = dataclasses.replace(schedule, origin=schedule.earlier[:, EXACT])
+        if (
+            may_jump(kernel) and job.model.may_have_scale
+        ):  # a scout, which a neck does no harm, will start there instead
+            state = take_chains(state, jnp.arange(count).at[EXACT].add(jnp.where(on_peak | (reach < 1), 0, -1)))
     return Started(Pilots(kernel.begin_tuning(count), state, schedule), value, usable, flat, following, log_mass)
 
 

@@ -43,18 +43,21 @@ class Schedule:
     heights: jax.Array
     discards: Discards
     earlier: jax.Array  # each pilot's other rows at that time
+    origin: jax.Array  # the same rows, at the user's start
 
     @staticmethod
     def start(rows: jax.Array, window: Any, search: Any, refinement: Any) -> "Schedule":
         """The last of the `rows` is the log-density."""
         zero, unknown = jnp.int32(0), jnp.full((3, len(rows)), jnp.nan, rows.dtype)
         discards = Discards(zero, jnp.array(-jnp.inf, rows.dtype))
-        return Schedule(zero, window, window, search, refinement, unknown, rows[-1], discards, rows[:-1])
+        return Schedule(zero, window, window, search, refinement, unknown, rows[-1], discards, rows[:-1], rows[:-1, 0])
 
     def again(self, rows: jax.Array, window: Any, search: Any, refinement: Any) -> "Schedule":
         """A new search from this step on, which must still end by the step `search`."""
         new = Schedule.start(rows, window, search, refinement)
-        return dataclasses.replace(new, step=self.step, window_end=self.step + window, discards=self.discards)
+        return dataclasses.replace(
+            new, step=self.step, window_end=self.step + window, discards=self.discards, origin=self.origin
+        )
 
     def goes_on(self, until: Any, refine: Any) -> Any:
         return (self.step < until) & (self.step < self.search_end + refine * self.refinement)
@@ -88,7 +91,7 @@ class Schedule:
             window = self.window + self.window // 5
             search_end = jnp.where(steady, now.step, self.search_end)
             times, kept = (now.step, window, now.step + window, search_end, self.refinement), rows[:, parents]
-            return Schedule(*times, quartiles, kept[-1], discards, kept[:-1]), parents
+            return Schedule(*times, quartiles, kept[-1], discards, kept[:-1], self.origin), parents
 
         due = (now.step == self.window_end) & (now.step <= self.search_end)
         after, parents = jax.lax.cond(due, end_window, lambda: (now, themselves))
