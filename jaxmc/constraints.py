@@ -109,7 +109,8 @@ class AroundZero(Bounded):
         """Which entries have zero inside, and its distance from each bound there is, or 1 in the others."""
         lower, upper = self._bounds(like)
         around = (True if lower is None else lower < 0) & (True if upper is None else upper > 0)
-        return around, *jax.tree.map(lambda bound: jnp.where(around, jnp.abs(bound), 1), (lower, upper))
+        below, above = jax.tree.map(lambda bound: jnp.where(around, jnp.abs(bound), 1), (lower, upper))
+        return around, below, above
 
 
 @pytree

@@ -9,6 +9,7 @@ from jaxmc.core.positions import make_space
 CASES = {  # constraint, shape, the entries with respect to which the density is taken
     "positive": (c.positive, (2,), lambda x: x),
     "less_than": (c.less_than(3.0), (), lambda x: x),
+    "greater_than": (c.greater_than(-7.0), (3,), lambda x: x),
     "interval": (c.interval(np.array([-1, 2.0]), 5.0), (2,), lambda x: x),
     "simplex": (c.simplex, (2, 4), lambda x: x[:, :-1]),
     "ordered": (c.ordered, (4,), lambda x: x),
@@ -31,6 +32,12 @@ def test_round_trip_and_jacobian(name):
     back, claimed, actual = check(free)
     np.testing.assert_allclose(back, free, atol=1e-5)
     np.testing.assert_allclose(claimed, actual, atol=1e-4)
+
+
+@pytest.mark.parametrize("bounds", [(-1e6, 1e6), (-1e6, 3e9), (-1e8, np.inf), (-np.inf, 1e8)])
+def test_far_bounds_cost_no_precision(bounds):
+    space, x = make_space(jnp.zeros(()), c.interval(*bounds)), np.float32([-40, -1e-3, 3.33, 3.3301])
+    np.testing.assert_allclose(jax.jit(lambda x: space.constrain(space.unconstrain(x))[0])(x), x, rtol=1e-6)
 
 
 def test_mistakes_are_named():

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
+from jaxmc.algorithms.islands import are_balanced
 from jaxmc.core.tree import PyTree, only_if, where
 from jaxmc.distributions.discrete import Categorical
 from jaxmc.independent.problem import Problem, as_packs
@@ -55,7 +56,7 @@ def _include(problem: Problem, particles: PyTree, old: Weighted, summits: Summit
     target, x, log_weights = problem.model.target(), problem.model.space.unconstrain(particles), old.log_weights[:, 0]
     noise = Noise.of(key_bits, x.shape[1])["missed"]
     modes = needles.fit(noise["fit"], target, summits)
-    missed = needles.missed(modes, x, jax.nn.softmax(log_weights))
+    missed = needles.missed(modes, x) & ~jnp.isnan(log_weights).any()
     log_shares = jax.nn.log_softmax(modes.log_masses, where=missed)[:, None]
     widths = jnp.mean(noise["width"].normal((FREEDOM,), x.dtype) ** 2, 0) ** -0.5
     y = modes.restore(Categorical.draw(noise["mode"], log_shares), widths * noise.normal(x.shape[:1], x.dtype))
@@ -66,5 +67,7 @@ def _include(problem: Problem, particles: PyTree, old: Weighted, summits: Summit
     log_weights = jnp.where(in_part & ~jnp.isnan(log_weights), log_weights, -jnp.inf).astype(old.log_weights.dtype)
     effective = 1 / jnp.sum(jax.nn.softmax(log_weights, where=new) ** 2)
     packs = as_packs(problem.model, where(new & (log_weights > -jnp.inf), target.space.constrain(y)[0], particles))
-    result = Weighted(packs, log_weights[:, None], old.reliable & (effective > _LEAST_EFFECTIVE * new.sum()))
+    result = Weighted(
+        packs, log_weights[:, None], are_balanced(log_weights) & (effective > _LEAST_EFFECTIVE * new.sum())
+    )
     return where(missed.any(), result, old)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
+from jaxmc.algorithms.islands import ISLANDS, are_balanced, islands_of
 from jaxmc.algorithms.missed_modes import Weighted, include_missed_modes
 from jaxmc.convergence.monitor import Monitored
 from jaxmc.core.derivatives import influence, stopped
@@ -28,7 +29,7 @@ from jaxmc.kernels.hmc import hmc
 from jaxmc.random.noise import Noise, seed
 from jaxmc.tuning.schedule import Phase
 
-_ISLANDS, _MAX_STAGES, _MAX_MOVES, _TRIAL_MOVES = 16, 1000, 200, 24
+_MAX_STAGES, _MAX_MOVES, _TRIAL_MOVES = 1000, 200, 24
 _KEPT = 0.6  # the effective share of the particles that each rise in temperature keeps
 _MEMORY = 0.25  # the correlation with their resampled selves at which particles have moved enough
 
@@ -55,7 +56,7 @@ def smc(
     True
     """
     count, args, law = (
-        whole_number("num_particles", num_particles, 4 * _ISLANDS),
+        whole_number("num_particles", num_particles, 4 * ISLANDS),
         as_args(args),
         Law.fixed(prior, "prior"),
     )
@@ -80,7 +81,7 @@ def smc(
             "likelihood. Check the log-likelihood for NaN and +inf, and that the prior covers its support."
         )
     packs, log_weights, reliable = include_missed_modes(problem, particles, result, key_bits)
-    source = as_draws(model, packs, log_weights, broken, _islands(count))
+    source = as_draws(model, packs, log_weights, broken, islands_of(count))
     return WeightedDraws(
         reliable,
         source,
@@ -88,10 +89,6 @@ def smc(
         "A few islands of particles dominate it, or they missed a mode that is hard to weigh: raise num_particles, or "
         "try another kernel.",
     )
-
-
-def _islands(count: int) -> Groups:
-    return Groups(count, _ISLANDS, count // _ISLANDS)
 
 
 @pytree
@@ -105,7 +102,7 @@ class _Stage:
 
 @compiled(static=(3,))
 def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> Any:
-    noise, islands, space = Noise.of(key_bits, count), _islands(count), problem.model.space
+    noise, islands, space = Noise.of(key_bits, count), islands_of(count), problem.model.space
     monitored = Monitored(space, continuous_leaves(kernel, space.layout.numbered()))
 
     def move(stage: _Stage) -> tuple[Kernel, PyTree]:
@@ -150,9 +147,7 @@ def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> A
 
     particles, sound = problem.law.draw(noise["prior"])
     dtype = jax.eval_shape(problem.log_ratio, particles)[0].dtype
-    first = _Stage(
-        jnp.int32(0), jnp.zeros((), dtype), kernel.begin_tuning(count), particles, jnp.zeros(_ISLANDS, dtype)
-    )
+    first = _Stage(jnp.int32(0), jnp.zeros((), dtype), kernel.begin_tuning(count), particles, jnp.zeros(ISLANDS, dtype))
 
     def going(carry: tuple[_Stage, jax.Array]) -> jax.Array:
         return ~carry[1] & (carry[0].number < _MAX_STAGES) & jnp.isfinite(carry[0].log_evidence.max())
@@ -160,7 +155,7 @@ def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> A
     last, done = jax.lax.while_loop(going, advance, (first, jnp.array(False)))
     coarse = problem.coarse(last.particles, last.log_evidence[islands.members])
     broken = ~done | coarse | ~sound.all() | ~jnp.isfinite(last.log_evidence.max())
-    reliable = ~broken & (1 / jnp.sum(jax.nn.softmax(last.log_evidence) ** 2) > _ISLANDS / 3)
+    reliable = ~broken & are_balanced(last.log_evidence[islands.members])
     results = as_packs(problem.model, last.particles), last.log_evidence[islands.members][:, None]
     return last.particles, Weighted(*nan_where(broken, results), reliable), broken, coarse
 

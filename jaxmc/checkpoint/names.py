@@ -79,7 +79,7 @@ _EVENTS = {
     "_never_hot": "never_hot",
 }
 # The ends of the names that files from 0.4.0 lack. Those arrays start from zero.
-ADDED = ".blocked", "['_shortened']", "['_high']", "['_rough_when_high']", "['rough']"
+ADDED: tuple[str, ...] = ".blocked", "['_shortened']", "['_high']", "['_rough_when_high']", "['rough']"
 ADDED += ".earlier", ".schedule.origin", ".stalled", ".disagreements"
 # The classes by whose names a run's identity describes its kernel and its constraints.
 _CLASSES = {

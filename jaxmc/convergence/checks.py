@@ -21,7 +21,7 @@ _LABELS = (
     "If labels can switch, as a mixture's do, declare constraints.ordered, or use record= to keep what they share."
 )
 _MODES = (
-    "If the target has separated modes, use jaxmc.hmc(), jaxmc.parallel_tempering(kernel) or jaxmc.smc. "
+    "If the target has separated modes, use {for_modes}. "
     f"{_LABELS} If it mixes slowly, reparametrise, or raise num_warmup. If it is improper, give every leaf a prior."
 )
 _WEIGHT_ERROR = 0.025  # the most that the standard error of a mode's weight may be, going by the jumps into it

@@ -41,8 +41,8 @@ class Check:
     """`test(evidence)` gives a `Finding`, or None where it does not apply.
 
     In the `message`, {value} is the finding's value, and {where} the name of its row. That is one of the monitor's
-    "rows", an unconstrained "coordinate" or a "leaf" of the position, as `counts` says. {remedy} is
-    the advice that suits the kernel.
+    "rows", an unconstrained "coordinate" or a "leaf" of the position, as `counts` says. {remedy} and
+    {for_modes} are the advice that suits the kernel.
     """
 
     evidence: type
@@ -74,13 +74,13 @@ class Checks:
         return namespace(flags).array(flags, bool).any()
 
     def sentences(
-        self, findings: Findings, kind: Kind, labels: Mapping[str, Callable[[int], str]], remedy: str
+        self, findings: Findings, kind: Kind, labels: Mapping[str, Callable[[int], str]], advice: Mapping[str, str]
     ) -> dict[str, str]:
         """The message of each check of that `kind` that found something. `labels` name rows, by what they count."""
         texts = {}
         for name, check in self._checks.items():
             if check.kind & kind and name in findings and (finding := findings[name]).found:
                 where = labels[check.counts](int(finding.row))
-                text = check.message.format(value=float(finding.value), where=where, remedy=remedy)
+                text = check.message.format(value=float(finding.value), where=where, **advice)
                 texts[name] = text[0].upper() + text[1:]
         return texts

@@ -110,7 +110,7 @@ class Jumping(Wrapper):
         """The modes are those of one whole target, so a kernel whose target changes has no use for them."""
         if setting.nested:
             return self.kernel.bind(setting)
-        return super().bind(setting)._with(modes=jax.tree.map(jnp.asarray, self.modes))
+        return jax.tree.map(jnp.asarray, self._with(kernel=None))._with(kernel=self.kernel.bind(setting))
 
     def begin_tuning(self, num_chains: int) -> Any:
         return self.kernel.begin_tuning(num_chains)

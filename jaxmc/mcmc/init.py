@@ -82,7 +82,7 @@ class Starts:
             return self.source.output
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[not self.single :], x.dtype), self.source)
 
-    def place(self, noise: Noise, kernel: Kernel, target: Target, reach: Any) -> Placed:
+    def place(self, noise: Noise, kernel: Kernel, target: Target, reach: Any = 1) -> Placed:
         """A random start is redrawn until it is usable. The chains that are `near` are dispersed `reach` times as far.
 
         A checkpoint is recognised by the first 8 values with a `reach` of 1, so keep those.

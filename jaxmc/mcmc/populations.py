@@ -55,7 +55,7 @@ def begin(job: Job, pilots: Pilots, survey: Survey) -> Populations:
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
-def add(job: Job, found: Populations, pilots: Pilots, first: Any, times: Any) -> tuple[Populations, Pilots, jax.Array]:
+def add(job: Job, found: Populations, pilots: Any, first: Any, times: Any) -> tuple[Populations, Pilots, jax.Array]:
     """`found` with the mode of these tuned `pilots`, if it is new; the next pilots; and whether to tune those.
 
     The `first` pilots count only if they are in one mode.

@@ -14,7 +14,7 @@ from jaxmc.averages import Draws
 from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Past
 from jaxmc.convergence.findings import Finding, Findings, Kind
-from jaxmc.convergence.remedy import remedy
+from jaxmc.convergence.remedy import advice
 from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.devices import to_device, to_host
 from jaxmc.core.layout import Layout
@@ -255,7 +255,7 @@ class Run:
         }
         findings = self._single("A report").findings
         return CHECKS.sentences(
-            findings, kind, labels, remedy(self.kernel, self.num_warmup > 0, self.history.standardize)
+            findings, kind, labels, advice(self.kernel, self.num_warmup > 0, self.history.standardize)
         )
 
 

@@ -47,7 +47,7 @@ def _search(job: Job, pilots: Any, key_bits: jax.Array) -> tuple[Summits, jax.Ar
 def _weigh(job: Job, pilots: Any, key_bits: jax.Array, summits: Summits, cold: jax.Array) -> Weighed:
     summits = summits._replace(count=jnp.where(summits.count > 1, summits.count, 0))
     modes = needles.fit(Noise.of(key_bits, 1)["fit"], job.model.target(), summits)
-    unseen = needles.missed(modes, cold, jnp.asarray(1 / cold.shape[1])) & (summits.count > 1)
+    unseen = needles.missed(modes, cold) & (summits.count > 1)
     count = jnp.where(unseen.any(), modes.count, 1)
     modes = Modes(modes.centres, modes.factors, modes.inverses, modes.log_masses, count)
     kernel = JumpingTempering(pilots.kernel.freeze(), modes, unseen & (count > 1))

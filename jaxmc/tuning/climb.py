@@ -61,7 +61,8 @@ def climb(move: Move, anchors: Any, starts: Any, going: Callable[[Climbers, Any]
         newest = xp.stack([step, change])[None] / curvature**0.5
         pairs = xp.where(learns, xp.concatenate([newest, old.pairs[:-1]]), old.pairs)
         variance = xp.where(new.logdensity > height + noise, 4 * old.variance, old.variance)
-        variance = xp.where(landed, variance, xp.maximum(_FIRST_STEP * squares**-0.5, 1000 * noise / squares))
+        first = xp.maximum(_FIRST_STEP * squares**-0.5, 1000 * noise / squares).astype(variance.dtype)
+        variance = xp.where(landed, variance, first)
         variance = xp.where(learns, curvature / squares, xp.where(better & (squares > 0), variance, old.variance))
         radius = xp.where(better, xp.maximum(old.radius, 4 * length), length / 4)
         radius = xp.where(landed, radius, xp.where(better, np.inf, old.radius / 3))
@@ -77,7 +78,7 @@ def climb(move: Move, anchors: Any, starts: Any, going: Callable[[Climbers, Any]
 
 def rounding(height: Any) -> Any:
     """A difference in the log-density that may be no more than rounding."""
-    return 4 * np.finfo(height.dtype).eps * abs(height)
+    return 4 * float(np.finfo(height.dtype).eps) * abs(height)
 
 
 def _direction(climbers: Climbers) -> Any:

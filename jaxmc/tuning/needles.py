@@ -111,9 +111,9 @@ def fit(noise: Noise, target: Target, summits: Summits) -> Modes:
     return Modes(modes.centres, modes.factors, modes.inverses, modes.log_masses, summits.count).heaviest()[0]
 
 
-def missed(modes: Modes, x: jax.Array, weights: jax.Array) -> jax.Array:
-    """The modes that claim far too few of the coordinates `x`, which have those `weights`."""
-    shares = jnp.sum(jnp.exp(modes.log_claims(x)) * weights, -1)
+def missed(modes: Modes, x: jax.Array) -> jax.Array:
+    """The modes that claim far too few of the coordinates `x`."""
+    shares = jnp.exp(modes.log_claims(x)).mean(-1)
     return modes.in_use & (modes.weights > _MISSED_FACTOR * shares + _MISSED_SHARE)
 
 

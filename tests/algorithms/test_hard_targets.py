@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import jaxmc
 from jaxmc import distributions as dist
@@ -65,6 +65,35 @@ def test_smc_weights_separated_modes_with_a_gradient_free_move():
         key(), lambda x: modes(x) - prior.log_prob(x).sum(), prior, kernel=jaxmc.random_walk(), num_particles=10_000
     )
     assert_covers(result.expectation(lambda x: x[0] > 0), 0.75, 0.04)
+
+
+def needle(x, centre, width):
+    return jnp.logaddexp(dist.Normal(-3.0, 1.0).log_prob(x).sum(), dist.Normal(centre, width).log_prob(x).sum())
+
+
+def needle_masses(centre, width):
+    return np.array(
+        [stats.norm(0, (25 + s**2) ** 0.5).logpdf(c).sum() for c, s in ((0 * centre - 3, 1), (centre, width))]
+    )
+
+
+@pytest.mark.parametrize("centre", [[3, 3, 3], [4, -1, 2], pytest.param([3] * 6, marks=pytest.mark.exhaustive)])
+def test_smc_includes_a_mode_that_has_no_mass_when_hot(centre):
+    centre, width = np.float32(centre), 0.1
+    prior, masses = dist.Normal(jnp.zeros(len(centre)), 5.0), needle_masses(centre, width)
+    for number in range(6):
+        result = jaxmc.smc(key(number), needle, prior, args=(centre, width))
+        inside = result.expectation(lambda x: jnp.abs(x - centre).max() < 6 * width)
+        assert_covers(inside, special.softmax(masses)[1], 0.25)
+        assert_covers(result.log_normalizer, special.logsumexp(masses), 0.3)
+
+
+@pytest.mark.parametrize("size", [3, pytest.param(6, marks=pytest.mark.exhaustive)])
+def test_tempering_jumps_to_a_mode_that_has_no_mass_when_hot(size):
+    centre, kernel = np.full(size, 3, np.float32), jaxmc.parallel_tempering(jaxmc.hmc(), num_rungs=8)
+    run = jaxmc.sample(key(), lambda x: needle(x, centre, 1 / 30) + normal(x / 5), -centre, kernel, num_chains=256)
+    assert_covers(run.expectation(lambda x: x[0] > 2), special.softmax(needle_masses(centre, 1 / 30))[1], 0.01)
+    assert len(run.summary().modes) == 2
 
 
 def test_smc_refuses_a_likelihood_that_is_nowhere_finite():

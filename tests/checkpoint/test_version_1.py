@@ -5,12 +5,14 @@ import zipfile
 import numpy as np
 import pytest
 
+import jaxmc
+from jaxmc import constraints
 from jaxmc.checkpoint.archive import Archive
 from jaxmc.checkpoint.checkpoint import Checkpoint
 from jaxmc.checkpoint.names import ADDED, named_leaves
 from jaxmc.extend import Kernel, pytree
 from tests.checkpoint import version_1
-from tests.helpers import ROOT
+from tests.helpers import ROOT, assert_covers, key
 
 
 @pytest.mark.parametrize("stage", version_1.STAGES)
@@ -38,6 +40,18 @@ def test_every_array_is_restored_and_the_run_goes_on(name, stage, tmp_path, monk
             for label, array in arrays.items():
                 np.testing.assert_array_equal(restored[part][label], array)  # in every copy, if there are now more
     assert abs(run.expectation().value["b"] - 4) < 0.5
+
+
+def test_coordinates_inside_bounds_around_zero_are_moved_to_todays_origin(tmp_path):
+    """0.4.0 wrote this call's file, and measured its coordinates from elsewhere."""
+    with zipfile.ZipFile(ROOT / "tests/checkpoint/version-1-around-zero.zip") as files:
+        path = files.extract("finished", tmp_path)
+    supports = {"a": constraints.interval(-3.0, 300.0), "b": constraints.greater_than(-50.0)}
+    call = key(), lambda p: -0.5 * ((p["a"] - 2) ** 2 + (p["b"] - 2) ** 2), {"a": 1.0, "b": 1.0}, jaxmc.random_walk()
+    run = jaxmc.sample(*call, constraints=supports, num_chains=64, num_draws=24, checkpoint=path)
+    for name, draws in run.draws.items():
+        np.testing.assert_allclose(run.last_position[name], draws[:, -1], atol=1e-4)
+    assert_covers(jaxmc.resume(run, 24).expectation(), [2, 2], 0.2)
 
 
 def test_a_new_field_of_ours_must_be_given_a_name():

@@ -12,6 +12,8 @@ from scipy import special
 import jaxmc
 from jaxmc import constraints
 from jaxmc import distributions as dist
+from jaxmc.kernels.jumping import JumpingHamiltonian
+from jaxmc.tuning.modes import Modes
 
 
 @dataclasses.dataclass
@@ -65,11 +67,18 @@ exact_b = jaxmc.conditional(lambda p: dist.Gamma(5.0, 1 + jnp.sum(p["a"] ** 2) /
 scaling = jaxmc.metropolis_hastings(lambda b: dist.Gamma(4.0, 4.0 / b))
 ellipse = jaxmc.elliptical_slice(lambda p: dist.Normal(jnp.full(2, 0.3), 2 * p["b"] ** -0.5))
 
+# Overlapping fits that suit the target badly, which must cost only speed.
+FACTORS = np.array([[[1, 0, 0], [0.5, 0.4, 0], [0, -0.2, 0.3]], np.diag([0.3, 0.8, 0.9])], np.float32)
+POOR_FITS = Modes(
+    np.float32([[0.4, 0, 1], [-0.3, 0.2, 1.5]]), FACTORS, np.linalg.inv(FACTORS), np.float32([0, -1]), None
+)
+
 ZOO = {
     "random_walk": (jaxmc.random_walk(), CONTINUOUS),
     "hmc": (jaxmc.hmc(), CONTINUOUS),
     "mala": (jaxmc.mala(target_acceptance=0.8), CONTINUOUS),
     "nuts": (jaxmc.nuts(), CONTINUOUS),
+    "jumping": (JumpingHamiltonian(jaxmc.hmc(), POOR_FITS, np.float32([1, 0.7])), CONTINUOUS),
     "slice_sampler": (jaxmc.slice_sampler(), CONTINUOUS),
     "ensemble": (jaxmc.ensemble(0.5), CONTINUOUS),
     "gibbs of conditionals": (jaxmc.gibbs({"b": exact_b, "a": exact_a}), CONTINUOUS),

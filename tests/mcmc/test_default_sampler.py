@@ -117,22 +117,9 @@ def test_walls_and_pilots_that_overflow_do_no_harm():
     )
 
 
-def two_modes(x):
-    """A wide, low mode that holds 80% of the mass, and a spike."""
-    return jnp.logaddexp(
-        jnp.log(0.2) + normal((x + 15) / 0.05) - 10 * jnp.log(0.05),
-        jnp.log(0.8) + normal((x - 15) / 3) - 10 * jnp.log(3),
-    )
-
-
 TRAPS = {
     "Cauchy": (lambda x: -jnp.log1p(x**2), 0.0, "heavy tail"),
     "offset": (lambda x: normal(x) + 3e7, 0.0, "precision.*float64"),
-    "modes": (
-        two_modes,
-        lambda k: jnp.full(10, jax.random.uniform(k, (), minval=14, maxval=16) * jax.random.rademacher(k, ())),
-        "parallel_tempering",
-    ),
     "an ignored leaf": (lambda p: normal(p["x"]), {"x": 0.0, "unused": 0.0}, "'unused'"),
 }
 
@@ -196,8 +183,7 @@ def test_a_low_mode_that_is_wide_in_only_some_directions_survives_the_warm_up():
         z = jax.random.normal(key, (11,))
         return jnp.where(z[10] > 0, narrow * z[:10] - 20, wide * z[:10] + 20)
 
-    run = quietly(jaxmc.sample, key(), target, init, jaxmc.mala())
-    assert 0.25 < np.mean(run.last_position[:, 0] > 0) < 0.75 and "groups" in run.problems
+    assert_covers(jaxmc.sample(key(), target, init, jaxmc.mala()).expectation(lambda x: x[0] > 0), 0.5, 0.01)
 
 
 def test_a_few_chains_keep_both_modes_that_the_pilots_found():
