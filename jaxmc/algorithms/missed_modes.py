@@ -2,6 +2,7 @@
 
 The space is cut in two, by the mode that claims a point most. Half of the particles go on standing for the part that
 they found. The other half are replaced by draws from a Student t at each missed mode, which stand for the rest.
+Each island is then resampled.
 """
 
 import math
@@ -12,8 +13,8 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
-from jaxmc.algorithms.islands import are_balanced
-from jaxmc.core.tree import PyTree, only_if, where
+from jaxmc.algorithms.islands import are_balanced, islands_of, resample
+from jaxmc.core.tree import PyTree, only_if, take_chains, where
 from jaxmc.distributions.discrete import Categorical
 from jaxmc.independent.problem import Problem, as_packs
 from jaxmc.random.noise import Noise
@@ -66,8 +67,9 @@ def _include(problem: Problem, particles: PyTree, old: Weighted, summits: Summit
     log_weights = jnp.where(new, log_ratios - jnp.log(new.mean()), log_weights - jnp.log((~new).mean()))
     log_weights = jnp.where(in_part & ~jnp.isnan(log_weights), log_weights, -jnp.inf).astype(old.log_weights.dtype)
     effective = 1 / jnp.sum(jax.nn.softmax(log_weights, where=new) ** 2)
-    packs = as_packs(problem.model, where(new & (log_weights > -jnp.inf), target.space.constrain(y)[0], particles))
-    result = Weighted(
-        packs, log_weights[:, None], are_balanced(log_weights) & (effective > _LEAST_EFFECTIVE * new.sum())
-    )
+    islands, both = islands_of(len(new)), where(new & (log_weights > -jnp.inf), target.space.constrain(y)[0], particles)
+    log_evidence, parents = resample(noise["resample"], islands, log_weights)
+    packs, log_weights = as_packs(problem.model, take_chains(both, parents)), log_evidence[islands.members]
+    reliable = are_balanced(log_weights) & (effective > _LEAST_EFFECTIVE * new.sum())
+    result = Weighted(packs, log_weights[:, None].astype(old.log_weights.dtype), reliable)
     return where(missed.any(), result, old)

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
-from jaxmc.algorithms.islands import ISLANDS, are_balanced, islands_of
+from jaxmc.algorithms.islands import ISLANDS, are_balanced, islands_of, resample
 from jaxmc.algorithms.missed_modes import Weighted, include_missed_modes
 from jaxmc.convergence.monitor import Monitored
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, whole_number
-from jaxmc.core.groups import Groups
 from jaxmc.core.positions import make_space
 from jaxmc.core.target import Model, trace_density
 from jaxmc.core.traced import as_args
@@ -136,7 +135,7 @@ def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> A
         kernel, particles = move(stage)
         log_likelihood = problem.log_ratio(particles)[0]
         rise = _next_rise(log_likelihood, 1 - stage.beta)
-        log_mean, parents = _resample(
+        log_mean, parents = resample(
             noise["resample"].at(stage.number),
             islands,
             jnp.where(log_likelihood > -jnp.inf, rise * log_likelihood, -jnp.inf),
@@ -178,20 +177,3 @@ def _next_rise(log_likelihood: jax.Array, room: jax.Array) -> jax.Array:
         return jnp.where(gentle(middle), middle, low)
 
     return jnp.minimum(jnp.exp(jax.lax.fori_loop(0, 14, halve, jnp.full_like(room, math.log(1e-34)))), room)
-
-
-def _resample(noise: Noise, islands: Groups, log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each island's log mean weight, and parents from the same island by systematic resampling."""
-    members, sizes = islands.members, islands.sizes
-    tops = jax.ops.segment_max(log_weights, members, islands.count)
-    weights = jnp.where(jnp.isfinite(tops)[members], jnp.exp(log_weights - tops[members]), 1)
-    means = islands.mean(weights)
-    firsts = (sizes.cumsum() - sizes)[members]
-    # Scaled to a mean of 1 on each island, the running sum passes each island's last index as it leaves it.
-    ends = jnp.cumsum(weights / means[members])
-    ticks = jnp.arange(len(members)) + noise.resized(islands.count).uniform()[members]
-    parents = jnp.clip(jnp.searchsorted(ends, ticks), firsts, firsts + sizes[members] - 1)
-    alive = jax.ops.segment_max(jnp.where(weights > 0, jnp.arange(len(members)), 0), members, islands.count)
-    return tops + jnp.log(means), jnp.where(
-        weights[parents] > 0, parents, alive[members]
-    )  # rounding may pick a dead one

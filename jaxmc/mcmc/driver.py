@@ -17,13 +17,14 @@ from jaxmc.core.latents import Latents
 from jaxmc.core.tree import only_if, where
 from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel
-from jaxmc.mcmc import loop, populations, scouts, standardize, tempered, warmup
+from jaxmc.mcmc import loop, populations, standardize, tempered, warmup
 from jaxmc.mcmc.blocks import OneBlock, in_blocks, instructions
 from jaxmc.mcmc.draw_buffer import HostDraws, advance_and_gather, buffer_shape
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.progress import Pacer
+from jaxmc.mcmc.survey import survey
 from jaxmc.mcmc.warmup import Pilots, Weighed
 
 Packs = tuple[jax.Array, ...] | None  # of the draws, unless only moments are kept
@@ -65,17 +66,17 @@ class TracedDriver:
             pilots = tune(pilots, True)
             return pilots, tempered.weigh(job, pilots, key_bits) if may.search_when_hot else None
 
-        def survey(pilots: Pilots) -> tuple[Pilots, populations.Populations]:
-            return pilots, populations.begin(job, pilots, scouts.survey(job, pilots))
+        def begin(pilots: Pilots) -> tuple[Pilots, populations.Populations]:
+            return pilots, populations.begin(job, pilots, survey(job, pilots))
 
         def turn(carry: Any) -> Any:  # one loop for the first pilots and each mode's, so that `tune` is compiled once
             _, first, pilots, surveyed = carry
             pilots = tune(pilots, first)
-            original, found = only_if(first, lambda _: survey(pilots), surveyed)
+            original, found = only_if(first, lambda _: begin(pilots), surveyed)
             found, pilots, more = populations.add(job, found, pilots, first, times)
             return more, False, pilots, (original, found)
 
-        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(survey, pilots))
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(begin, pilots))
         pilots, found = jax.lax.while_loop(lambda carry: carry[0], turn, (True, True, pilots, nothing))[-1]
         return pilots, populations.weigh(job, found, pilots, times)
 
@@ -156,7 +157,7 @@ class HostDriver:
         def example(pilots: Pilots) -> Weighed | None:
             if not may.jump:
                 return tempered.weigh(job, pilots, key_bits)
-            return populations.weigh(job, populations.begin(job, pilots, scouts.survey(job, pilots)), pilots, times)
+            return populations.weigh(job, populations.begin(job, pilots, survey(job, pilots)), pilots, times)
 
         if self.checkpoint is not None and self.checkpoint.has("chains"):
             if not self.checkpoint.has("modes"):
@@ -164,8 +165,8 @@ class HostDriver:
             return self._restore("modes", jax.eval_shape(example, pilots))
         if not may.jump:
             weighed = tempered.weigh(job, pilots, key_bits)
-        elif (survey := scouts.survey(job, pilots)).unfinished:
-            found, sent, more = populations.add(job, populations.begin(job, pilots, survey), pilots, np.True_, times)
+        elif (surveyed := survey(job, pilots)).unfinished:
+            found, sent, more = populations.add(job, populations.begin(job, pilots, surveyed), pilots, np.True_, times)
             while more:
                 found, sent, more = populations.add(
                     job, found, self._tune(None, sent, _NEVER, np.True_), np.False_, times

@@ -13,7 +13,7 @@ from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.jumping import JumpingHamiltonian
 from jaxmc.mcmc import warmup
 from jaxmc.mcmc.job import Job
-from jaxmc.mcmc.scouts import Survey
+from jaxmc.mcmc.survey import Survey
 from jaxmc.mcmc.warmup import Pilots, Weighed
 from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.modes import MAX_MODES, NEGLIGIBLE, Modes

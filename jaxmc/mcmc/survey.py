@@ -1,0 +1,119 @@
+"""The survey after tuning: which summits the pilots and scouts climb to, and which of those the pilots cannot reach.
+
+If a glance by the scouts finds nothing and the pilots mix, nobody else climbs.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmc._backend.tracers import is_traced
+from jaxmc.core.devices import to_host
+from jaxmc.core.tree import namespace, while_loop
+from jaxmc.kernels.adaptive import Point
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.scouts import PARTIES, above, among, bare, found_something, glance, move_scouts, reach, scatter
+from jaxmc.tuning.climb import climb
+from jaxmc.tuning.summits import MAX_SUMMITS, Summits, depth_that_matters
+
+# Who climbs, in this order: the pilots and the first party of scouts. If there are then several summits, the pilots as
+# they were when the search ended, and the other parties.
+_PILOTS, _EARLIER, _ROUNDS = 0, 2, PARTIES + 2
+_CONFINED = 0.75  # the share of pilots that keep to one summit, below which they count as moving freely between them
+# Pilots may be in different modes if a coordinate has this correlation with its earlier self, or if one pilot has kept
+# to its side of the rest by this many standard errors.
+_CORRELATED, _PERSISTENT = 0.6, 8
+_FEW = 4  # pilots, which by chance stay outermost in a coordinate about once in 300,000 times
+
+
+class Survey(NamedTuple):
+    summits: Summits
+    wanted: Any  # the summits that need pilots of their own
+    whole: Any  # whether the present pilots are in one mode, and so can stay
+    pilots: Point
+    labels: Any  # the summit whose new pilots each of those is to stand for, or -1
+    stray: Any  # which of them may matter, and lie in no mode that has been fitted
+
+    @property
+    def unfinished(self) -> Any:
+        return self.wanted.any() | self.stray.any()
+
+
+class _Progress(NamedTuple):
+    round: Any
+    going: Any
+    best: Any  # log-density so far
+    summits: Summits
+    labels: Any  # the summit of each pilot now, and when the search ended
+
+
+def survey(job: Job, pilots: Any) -> Survey:
+    """The summits that the pilots do not move between. Their kernel must be a `Hamiltonian`, or its warm-up."""
+    traced, seen = is_traced((job, pilots)), (pilots.state, pilots.schedule.earlier, pilots.schedule.origin)
+    point, earlier, origin = seen if traced else to_host(seen)
+    xp, x, inputs = namespace(point), point.coordinates, (job.model, bare(pilots.kernel), reach(job, point))
+    latents = inputs[1].latents
+    standardized = np.False_ if latents is None else xp.asarray(latents.found.depth) > 0
+    depth = xp.asarray(depth_that_matters(len(x), standardized), point.logdensity.dtype)
+    program = move_scouts.jitted(*inputs, x, x)  # looked up once, which takes as long as a call
+
+    def move(x: Any, step: Any) -> Any:
+        moved = program(*inputs, x, step)
+        return moved if traced else to_host(moved)
+
+    def send(old: _Progress) -> _Progress:
+        starts = xp.where(
+            old.round == _EARLIER, earlier.astype(x.dtype), scatter(x, origin, xp.maximum(old.round - _EARLIER, 0))
+        )
+        starts, floor = xp.where(old.round == _PILOTS, x, starts), old.best - depth
+        climbers = climb(move, point, starts, lambda climbers, turn: climbers.unfinished(turn, floor))
+        best = xp.max(climbers.point.logdensity, where=climbers.arrived, initial=old.best)
+        summits, reached = old.summits.visit(move, climbers, best - depth)
+        labels = xp.where(np.array([[_PILOTS], [_EARLIER]]) == old.round, reached, old.labels)
+        return _Progress(
+            old.round + 1, old.round + 1 < xp.where(summits.count > 1, _ROUNDS, _EARLIER), best, summits, labels
+        )
+
+    with np.errstate(all="ignore"):
+        glimpsed, persist, split = (
+            glance(*inputs, point, scatter(x, origin, 0)),
+            _persist(x, earlier),
+            _split(x, earlier),
+        )
+        suspect = (
+            persist | split | found_something(point, *(glimpsed if traced else to_host(glimpsed)), depth, standardized)
+        )
+        unknown = np.full((2, x.shape[1]), -1, np.int32)
+        first = _Progress(np.int32(0), suspect, point.logdensity.max(), Summits.none(point), unknown)
+        last = while_loop(lambda progress: progress.going, send, first, traced)
+        return _choose(point, last.summits, last.labels, last.best - depth, standardized, persist, split)
+
+
+def _choose(
+    pilots: Point, summits: Summits, labels: Any, floor: Any, standardized: Any, persist: Any, split: Any
+) -> Survey:
+    """A hierarchy has false summits down its necks, so `standardized` pilots must also `persist` for any to count."""
+    (now, before), numbers, top, xp = labels, np.arange(MAX_SUMMITS), summits.point, namespace(pilots)
+    stayed = (now == before) & ((now >= 0) | (summits.count == MAX_SUMMITS))
+    confined, spike = stayed.mean() >= _CONFINED, above(pilots, top.logdensity)
+    whole = (now == 0).all() | (~split & (~confined | (standardized & ~persist)))
+    visited = ((numbers[:, None] == now) | (numbers[:, None] == before)).any(-1)
+    elsewhere = ~visited & (confined | (~among(pilots.coordinates, top.coordinates) & ~standardized))
+    wanted = xp.where(spike, ~standardized, elsewhere) | (visited & confined & ~whole)
+    wanted &= (numbers < summits.count) & (top.logdensity > floor)
+    labels = xp.where(spike[now] & ~standardized, -1, now)
+    return Survey(summits, wanted, whole, pilots, labels, ~whole & (pilots.logdensity > floor))
+
+
+def _persist(now: Any, earlier: Any) -> Any:
+    """Whether the pilots have not simply forgotten where they were."""
+    a, b = ((x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) for x in (now, earlier))
+    return ~((a * b).mean(-1).max() < _CORRELATED) | ((a * b).sum(0).max() > _PERSISTENT * len(a) ** 0.5)
+
+
+def _split(now: Any, earlier: Any) -> Any:
+    """Whether some coordinate divides the pilots into the same two sets as before."""
+    xp = namespace(now)
+    before = xp.take_along_axis(earlier, xp.argsort(now, -1), -1)
+    left, right = xp.maximum.accumulate(before, 1), xp.minimum.accumulate(before[:, ::-1], 1)[:, ::-1]
+    return (left[:, _FEW - 1 : -_FEW] < right[:, _FEW : 1 - _FEW]).any()
