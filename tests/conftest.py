@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from jaxmc._backend import compiled
+from jaxmc.tuning import needles
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -45,6 +46,13 @@ def unoptimised():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def no_search_for_modes(monkeypatch):
+    """For tests of something else on a target with one mode, whose draws the search would not change."""
+    monkeypatch.setattr(importlib.import_module("jaxmc.mcmc.sample"), "may_jump", lambda kernel: False)
+    monkeypatch.setattr(needles, "may_search", lambda model: False)
 
 
 @pytest.fixture

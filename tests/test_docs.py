@@ -39,6 +39,7 @@ def test_page(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "module", [m for m in MODULES if any(t.examples for t in doctest.DocTestFinder().find(m))], ids=lambda m: m.__name__
 )
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_docstrings(module, unoptimised):
     names = {"jax": jax, "jnp": jax.numpy, "jaxmc": jaxmc, "dist": jaxmc.distributions, "key": key()}
     assert doctest.testmod(module, extraglobs=names).failed == 0

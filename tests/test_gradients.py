@@ -11,6 +11,8 @@ from jaxmc import constraints
 from jaxmc import distributions as dist
 from tests.helpers import assert_covers, coverage, key, normal, short
 
+pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+
 WIDE = dist.Normal(1.0, 2.0)
 SAMPLERS = {
     "mcmc": lambda target, start, proposal, **options: jaxmc.sample(

@@ -11,6 +11,8 @@ import jaxmc
 from jaxmc import distributions as dist
 from tests.helpers import key, normal, quietly
 
+pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+
 WIDE, walk = dist.Normal(1.0, 2.0), jaxmc.random_walk(2.0)
 AT = np.array([0.5, 1.0], np.float32)
 

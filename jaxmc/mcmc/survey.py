@@ -62,24 +62,18 @@ def survey(job: Job, pilots: Any) -> Survey:
         return moved if traced else to_host(moved)
 
     def send(old: _Progress) -> _Progress:
-        starts = xp.where(
-            old.round == _EARLIER, earlier.astype(x.dtype), scatter(x, origin, xp.maximum(old.round - _EARLIER, 0))
-        )
-        starts, floor = xp.where(old.round == _PILOTS, x, starts), old.best - depth
+        scouts, floor = scatter(x, origin, xp.maximum(old.round - _EARLIER, 0)), old.best - depth
+        starts = xp.where(old.round == _PILOTS, x, xp.where(old.round == _EARLIER, earlier.astype(x.dtype), scouts))
         climbers = climb(move, point, starts, lambda climbers, turn: climbers.unfinished(turn, floor))
         best = xp.max(climbers.point.logdensity, where=climbers.arrived, initial=old.best)
         summits, reached = old.summits.visit(move, climbers, best - depth)
         labels = xp.where(np.array([[_PILOTS], [_EARLIER]]) == old.round, reached, old.labels)
-        return _Progress(
-            old.round + 1, old.round + 1 < xp.where(summits.count > 1, _ROUNDS, _EARLIER), best, summits, labels
-        )
+        going = old.round + 1 < xp.where(summits.count > 1, _ROUNDS, _EARLIER)
+        return _Progress(old.round + 1, going, best, summits, labels)
 
     with np.errstate(all="ignore"):
-        glimpsed, persist, split = (
-            glance(*inputs, point, scatter(x, origin, 0)),
-            _persist(x, earlier),
-            _split(x, earlier),
-        )
+        glimpsed = glance(*inputs, point, scatter(x, origin, 0))
+        persist, split = _persist(x, earlier), _split(x, earlier)
         suspect = (
             persist | split | found_something(point, *(glimpsed if traced else to_host(glimpsed)), depth, standardized)
         )

@@ -15,11 +15,13 @@ def modes(x):
     return jnp.logaddexp(jnp.log(0.25 / 0.3**4) + normal((x + 4) / 0.3), jnp.log(0.75 / 0.6**4) + normal((x - 4) / 0.6))
 
 
+@pytest.mark.exhaustive
 def test_tempering_finds_and_weights_a_mode_where_no_chain_started():
     run = jaxmc.sample(key(), modes, jnp.full(4, -4.0), jaxmc.parallel_tempering(jaxmc.hmc()))
     assert abs(run.expectation(lambda x: x[0] > 0).value - 0.75) < 0.03
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_tempering_the_likelihood_alone_and_reporting_too_few_round_trips():
     prior = dist.Normal(1.0, 3.0)
     kernel = jaxmc.parallel_tempering(jaxmc.random_walk(), num_rungs=6, prior=prior)
@@ -45,6 +47,7 @@ def test_rungs_swap_with_the_exact_probability():
 
 
 @pytest.mark.as_users
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_smc_gets_the_evidence_with_error_bars_that_cover():
     def smc(key, **options):
         return jaxmc.smc(
@@ -59,6 +62,7 @@ def test_smc_gets_the_evidence_with_error_bars_that_cover():
     assert 0.87 <= coverage(estimates, exact) < 1
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_smc_weights_separated_modes_with_a_gradient_free_move():
     prior = dist.Normal(jnp.zeros(4), 6.0)
     result = jaxmc.smc(
@@ -109,6 +113,7 @@ def test_the_error_bars_of_an_ensemble_come_from_independent_ensembles():
 
 
 @pytest.mark.parametrize("kernel", [jaxmc.nuts(), jaxmc.ensemble()], ids=["nuts", "ensemble"])
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_smc_moves_by_the_kernel_asked_for_and_not_by_its_warm_up(kernel, monkeypatch):
     def smc(y):
         return jaxmc.smc(key(), lambda x: normal(x - y), dist.Normal(jnp.zeros(2), 3.0), kernel=kernel)

@@ -32,7 +32,11 @@ def test_a_second_trace_is_the_same_program(name):
 
 @pytest.mark.as_users
 @pytest.mark.parametrize(
-    "name", cases(TARGETS, ["with_diffrax", "with_flax", "decompositions", "sorts_and_gathers", "special_functions"])
+    "name",
+    cases(
+        TARGETS,
+        ["with_diffrax", "with_flax", "decompositions", "sorts_and_gathers", "special_functions", "linear_algebra"],
+    ),
 )
 def test_a_default_sample_matches_importance_sampling_by_vmap(name):
     def logdensity(x):

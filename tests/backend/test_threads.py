@@ -13,6 +13,8 @@ from jaxmc.extend import Info, Kernel, pytree
 from jaxmc.mcmc import blocks, draw_buffer
 from tests.helpers import key, normal, quietly, short
 
+pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+
 STARTS = np.random.default_rng(0).normal(size=(416, 3)).astype(np.float32)
 CALLS = {
     "a short last block": (normal, jaxmc.per_chain(STARTS[:333]), jaxmc.random_walk(), {"thin": 3}),

@@ -24,7 +24,7 @@ def runs(model, kernel, count, **options):
     return [quietly(jaxmc.sample, key(i), *call, constraints=posterior.constraints, **options) for i in range(count)]
 
 
-@pytest.mark.parametrize("name", cases(KERNELS, ["slice_sampler"]))
+@pytest.mark.parametrize("name", cases(KERNELS, ["slice_sampler", "mala"]))
 def test_a_funnel_that_is_left_in_fails_and_its_scale_is_named(name):
     for run in runs(
         hierarchies.schools(), KERNELS[name], 2, standardize=False, max_warmup=300 if name in ("hmc", "gibbs") else 3000
@@ -85,6 +85,7 @@ def test_after_new_args_the_tails_are_judged_afresh():
     assert quietly(jaxmc.resume, run, 100, args=(1.1,)).findings["slow_tail"].value > 0
 
 
+@pytest.mark.exhaustive
 def test_centred_stochastic_volatility_is_flagged():
     y = np.random.default_rng(0).normal(size=40).astype(np.float32)
 

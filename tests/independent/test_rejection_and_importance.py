@@ -10,6 +10,8 @@ from jaxmc import distributions as dist
 from tests.distributions.test_families import assert_follows
 from tests.helpers import assert_covers, coverage, key, normal, quietly
 
+pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+
 LOG_Z = np.log(2 * np.pi) / 2
 
 

@@ -12,6 +12,8 @@ import jaxmc
 from benchmarks.posteriors import EIGHT_SCHOOLS
 from tests.helpers import assert_covers, key, normal, short
 
+pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+
 
 @pytest.fixture(scope="module")
 def run():

@@ -106,6 +106,7 @@ def test_a_wrong_prior_constant_or_rate_for_scale_is_refused(size, shape, power,
             short(key(), poisson_gamma, {"rate": 1.0}, kernel, args=args)
 
 
+@pytest.mark.exhaustive
 def test_rounding_raises_no_alarm_in_the_examples_with_ten_thousand_observations():
     sizes = {"num_chains": 16, "num_draws": 30, "num_warmup": 0}
     assert abs(quietly(mixture.main, 10_000, **sizes).last_position["weights"].min(1).mean() - 0.3) < 0.03

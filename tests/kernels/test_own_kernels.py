@@ -10,6 +10,8 @@ import jaxmc
 from jaxmc.extend import Adaptive, Kernel, accept, pytree
 from tests.helpers import assert_covers, key, normal, short
 
+pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+
 
 @pytree
 class Walk(Kernel):

@@ -171,6 +171,7 @@ def test_explicit_settings_are_honoured_and_a_tiny_step_is_reported():
     assert run.kernel.metric.factor.tolist() == [1, 3] and "step_size" in run.problems
 
 
+@pytest.mark.exhaustive
 def test_a_low_mode_that_is_wide_in_only_some_directions_survives_the_warm_up():
     narrow, wide = np.full(10, 0.001, np.float32), np.repeat([1, 0.001], 5).astype(np.float32)
 

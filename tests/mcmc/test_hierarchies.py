@@ -50,7 +50,7 @@ MODELS = {  # and the number of their latents. The last two stay compiled for th
 SCHOOLS = MODELS["eight schools"][0]
 
 
-@pytest.mark.parametrize("name", cases(MODELS, ["funnel", "crossed"]))
+@pytest.mark.parametrize("name", cases(MODELS, ["funnel", "crossed", "unbalanced slopes", "binomial"]))
 def test_right_and_converged(name):
     model, count = MODELS[name]
     run = sample(model, **({} if name in ("eight schools", "binomial") else {"num_chains": 256}))
@@ -128,7 +128,11 @@ def test_correlated_predictors_do_not_hide_a_shared_scale():
         assert run.converged and model.is_right(run.draws)
 
 
-@pytest.mark.parametrize("kernel", [jaxmc.nuts(), jaxmc.random_walk()], ids=["nuts", "random_walk"])
+@pytest.mark.parametrize(
+    "kernel",
+    [pytest.param(jaxmc.nuts(), marks=pytest.mark.exhaustive), jaxmc.random_walk()],
+    ids=["nuts", "random_walk"],
+)
 def test_other_kernels(kernel):
     model = hierarchies.funnel(10)
     run = sample(model, kernel)
@@ -158,6 +162,7 @@ def test_a_neck_that_floats_cannot_resolve_asks_for_float64():
     assert "float64" in sample_in_units(offset=1e5).problems["resolution"]
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_a_heavy_tail_beside_a_hierarchy_is_still_flagged():
     assert "'other'" in sample_in_units(tail=0.7).problems["tails"]
 
@@ -166,6 +171,7 @@ def funnel(x, width, coupling=1.0):
     return normal(x[0] / width) + normal(x[1:] * jnp.exp(-coupling * x[0] / 2)) - 2 * coupling * x[0]
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_of_an_expectation():
     def second_moment(width):
         return jaxmc.sample(key(), funnel, jnp.zeros(5), args=(width,)).expectation(lambda x: x[0] ** 2)
@@ -173,6 +179,7 @@ def test_the_gradient_of_an_expectation():
     assert_covers(jaxmc.gradient(second_moment)(3.0), 6, 0.15)
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_under_jit_and_vmap_each_run_decides_for_itself():
     def run(coupling):
         return jaxmc.sample(key(), funnel, jnp.zeros(5), args=(3.0, coupling), num_chains=256)
@@ -205,6 +212,7 @@ def test_a_centred_horseshoe_regression_matches_the_non_centred_one():
     np.testing.assert_allclose(found.std(0), reference.std(0), rtol=0.1)
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_a_numpyro_model():
     import numpyro
     from numpyro import distributions as dist

@@ -10,9 +10,12 @@ from jaxmc import constraints
 from jaxmc import distributions as dist
 from tests.helpers import key, normal
 
+pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+
 pytestmark = pytest.mark.as_users
 
 
+@pytest.mark.exhaustive
 def test_a_latent_gaussian_process():
     x = np.linspace(-5, 5, 30, dtype=np.float32)
     y = np.random.default_rng(0).poisson(np.exp(1 + np.sin(x)))

@@ -18,6 +18,7 @@ def shifted(x, mean):
     return normal(x - mean)
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_vmap_over_keys_and_data_gives_honest_error_bars_and_few_false_alarms():
     means = np.random.default_rng(0).normal(size=(300, 1)).astype(np.float32)
     sample = jax.jit(
@@ -37,6 +38,7 @@ def test_vmap_over_keys_and_data_gives_honest_error_bars_and_few_false_alarms():
     )
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_few_chains_have_honest_error_bars_too():
     def estimate(key):
         run = jaxmc.sample(key, normal, 0.0, walk, num_chains=3, num_draws=2000)
@@ -130,6 +132,7 @@ def test_dtypes_are_kept_with_x64_on(dtype, kernel):
 
 
 @pytest.mark.parametrize("name", ["sample", "step", "importance_sample", "integrate", "Normal"])
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_a_call_spends_its_key_exactly_once(name):
     call = {
         "sample": lambda key: short(key, normal, 0.0, walk),
@@ -189,6 +192,7 @@ def test_bad_input_is_named(target, init, options, message):
         jaxmc.sample(key(), target, init, **options)
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_under_jit_an_impossible_start_voids_the_run():
     run = jax.jit(lambda x: short(key(), jnp.log, x, walk))(-1.0)
     assert not run.converged and np.isnan(run.draws).all() and np.isnan(run.expectation(lambda x: x > 0).value)
@@ -208,6 +212,7 @@ def test_moments_equal_those_of_the_draws_and_hold_over_a_million_steps():
         _ = run.draws
 
 
+@pytest.mark.usefixtures("no_search_for_modes")
 def test_a_long_summary_shows_the_worst_first_and_escapes_names():
     scale = np.ones(10_000).astype(np.float32)
     scale[1234] = 1e-4

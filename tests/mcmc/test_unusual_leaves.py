@@ -9,6 +9,8 @@ import jaxmc
 from jaxmc import distributions as dist
 from tests.helpers import assert_covers, key, normal, short
 
+pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+
 walk = jaxmc.random_walk()
 PHASE = np.exp(1j - 0.5)  # the mean of exp(i x) under N(1, 1)
 
