@@ -22,7 +22,9 @@ from jaxmc.tuning.summits import MAX_SUMMITS
 
 _KEPT = 64  # pilots of each mode
 _CAUTION = 0.03  # on the first steps of a mode's pilots, whose metric may still span the gap to another
-_MAX_IN_VAIN = 4  # summits are tried from the highest down, so after so many the rest are given up
+_MAX_IN_VAIN = 6  # summits are tried from the highest down, so after so many the rest are given up
+_MAX_SEARCH = 400  # steps, by pilots that start in their mode
+_SLIGHT, _DEAR = 1e-3, 10  # a mode of less weight is left out if its steps cost so many times the heaviest's
 
 
 class Population(NamedTuple):
@@ -41,6 +43,7 @@ class Populations(NamedTuple):
     stacked: Population
     count: jax.Array
     in_vain: jax.Array  # the latest summits in a row that led to no new mode that matters
+    on_spike: jax.Array  # whether the latest was one
 
     @property
     def modes(self) -> Modes:
@@ -51,7 +54,7 @@ class Populations(NamedTuple):
 def begin(job: Job, pilots: Pilots, survey: Survey) -> Populations:
     like = jax.eval_shape(_population, job, pilots)
     stacked = jax.tree.map(lambda x: jnp.zeros((MAX_SUMMITS + 1, *x.shape), x.dtype), like)
-    return Populations(survey, stacked, jnp.int32(0), jnp.int32(0))
+    return Populations(survey, stacked, jnp.int32(0), jnp.int32(0), jnp.array(False))
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
@@ -68,30 +71,41 @@ def add(job: Job, found: Populations, pilots: Any, first: Any, times: Any) -> tu
     counts = jnp.where(first, found.survey.whole, ~known.any())
     stacked = jax.tree.map(lambda all, one: all.at[found.count].set(one), old, new)
     heavy = new.mode.log_masses > jnp.max(old.mode.log_masses, where=found.modes.in_use, initial=-jnp.inf) - NEGLIGIBLE
-    in_vain, survey = jnp.where(first | (counts & heavy), 0, found.in_vain + 1), found.survey
+    useful, survey = first | (counts & heavy), found.survey
     z = Metric(new.mode.inverses).displace(survey.pilots.coordinates - new.mode.centres[:, None])
-    survey = survey._replace(stray=survey.stray & (first | ~(jnp.sum(z**2, 0) < 25 + 3 * size)))
-    following, state = _next_pilots(survey)
-    found, kernel = Populations(survey, stacked, found.count + counts, in_vain), pilots.kernel.freeze()
+    survey = survey._replace(
+        stray=survey.stray & (first | ~(jnp.sum(z**2, 0) < 25 + 3 * size)),
+        wanted=survey.wanted & ~(survey.spike & found.on_spike & ~useful),  # a target with one neck has many
+    )
+    following, state, on_spike = _next_pilots(survey)
+    found = Populations(survey, stacked, found.count + counts, jnp.where(useful, 0, found.in_vain + 1), on_spike)
+    room = (found.modes.heaviest()[2] <= MAX_MODES) & (found.count < MAX_SUMMITS) & (found.in_vain < _MAX_IN_VAIN)
+    kernel = pilots.kernel.freeze()
     kernel = kernel._with(step_size=kernel.step_size * _CAUTION)
-    schedule = Schedule.start(warmup.rows(job, kernel, state), *times)
-    room = (found.modes.heaviest()[2] <= MAX_MODES) & (found.count < MAX_SUMMITS) & (in_vain < _MAX_IN_VAIN)
-    found = found._replace(survey=where(room, following, survey))
-    return found, Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule), survey.unfinished & room
+    window, search, refinement = times
+    schedule = Schedule.start(warmup.rows(job, kernel, state), window, jnp.minimum(search, _MAX_SEARCH), refinement)
+    pilots = Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule)
+    return found._replace(survey=where(room, following, survey)), pilots, survey.unfinished & room
 
 
-def _next_pilots(survey: Survey) -> tuple[Survey, Point]:
-    """Pilots for the highest summit that is wanted, or else for the highest stray, and the survey without that.
+def _next_pilots(survey: Survey) -> tuple[Survey, Point, jax.Array]:
+    """The survey without the next place to try, pilots there, and whether it is a spike.
 
-    They are copies of those that climbed to the summit, or if none did they start on it.
+    First come summits that pilots climbed to, then strays, and then the other summits, each from the highest down. The
+    new pilots are copies of the old, or if there are none they start on the summit.
     """
-    summits, wanted, pilots, number = survey.summits.point, survey.wanted, survey.pilots, jnp.arange(len(survey.labels))
-    summit = jnp.argmax(jnp.where(wanted, summits.logdensity, -jnp.inf))
+    summits, pilots, number = survey.summits.point, survey.pilots, jnp.arange(len(survey.labels))
+    visited = survey.wanted & (jnp.arange(MAX_SUMMITS)[:, None] == survey.labels).any(-1)
+    eligible = jnp.where(visited.any() | survey.stray.any(), visited, survey.wanted)
+    summit = jnp.argmax(jnp.where(eligible, summits.logdensity, -jnp.inf))
     stray = jnp.argmax(jnp.where(survey.stray, pilots.logdensity, -jnp.inf))
-    members = jnp.where(wanted.any(), survey.labels == summit, number == stray)
+    members = jnp.where(eligible.any(), survey.labels == summit, number == stray)
     copies = take_chains(pilots, jnp.argsort(~members)[number % jnp.maximum(members.sum(), 1)])
     state = where(members.any(), copies, take_chains(summits, summit + 0 * number))
-    return survey._replace(wanted=wanted.at[summit].set(False), stray=survey.stray & ~members), state
+    rest = survey._replace(
+        wanted=survey.wanted & ~(eligible & (jnp.arange(MAX_SUMMITS) == summit)), stray=survey.stray & ~members
+    )
+    return rest, state, eligible.any() & survey.spike[summit]
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.model.space.dimension <= 64)
@@ -100,10 +114,12 @@ def weigh(job: Job, found: Populations, first: Any, times: Any) -> Weighed:
 
     Any strays stay where they are, for the checks to judge.
     """
-    modes, order, total = found.modes.heaviest()
+    costs, fits = jax.vmap(lambda kernel: jnp.float32(kernel.traits().cost()))(found.stacked.kernel), found.modes
+    dear = (fits.weights < _SLIGHT) & (costs > _DEAR * costs[fits.weights.argmax()])
+    modes, order, total = dataclasses.replace(fits, log_masses=jnp.where(dear, -jnp.inf, fits.log_masses)).heaviest()
     kept: Any = jax.tree.map(lambda x: x[order], found.stacked)
     # All chains take equally many steps, as many as the hardest mode needs.
-    hardest = jnp.argmax(jax.vmap(lambda kernel: jnp.float32(kernel.traits().cost()))(kept.kernel))
+    hardest = jnp.argmax(costs[order])
     kernel = jax.tree.map(lambda x: x[hardest], kept.kernel)
     kernel = kernel._with(metric=Metric(modes.factors[hardest]), latents=first.kernel.freeze().latents)
     number = jnp.arange(job.plan.num_pilots)

@@ -66,13 +66,13 @@ def glance(model: Model, kernel: Any, box: Any, pilots: Point, starts: jax.Array
     return scouts.point, scouts.arrived
 
 
-def found_something(pilots: Point, scouts: Point, arrived: Any, depth: Any, standardized: Any) -> Any:
+def found_something(pilots: Point, scouts: Point, arrived: Any, floor: Any, standardized: Any) -> Any:
     """Whether scouts are away from the pilots: on a summit that may matter, many of them, or as high as they are.
 
     That last is what the neck of a `standardized` hierarchy does to them.
     """
     heights, height = pilots.logdensity, scouts.logdensity
-    away = ~among(pilots.coordinates, scouts.coordinates) & (height > heights.max() - depth)
+    away = ~among(pilots.coordinates, scouts.coordinates) & (height > floor)
     high = (away & (height > heights.mean())) | above(pilots, height)
     return (away & arrived).any() | (high.any() & ~standardized) | (away.mean() > 0.25)
 

@@ -29,6 +29,7 @@ _FEW = 4  # pilots, which by chance stay outermost in a coordinate about once in
 class Survey(NamedTuple):
     summits: Summits
     wanted: Any  # the summits that need pilots of their own
+    spike: Any  # those that rise far above the pilots, as the neck of a funnel does too
     whole: Any  # whether the present pilots are in one mode, and so can stay
     pilots: Point
     labels: Any  # the summit whose new pilots each of those is to stand for, or -1
@@ -42,7 +43,6 @@ class Survey(NamedTuple):
 class _Progress(NamedTuple):
     round: Any
     going: Any
-    best: Any  # log-density so far
     summits: Summits
     labels: Any  # the summit of each pilot now, and when the search ended
 
@@ -54,7 +54,7 @@ def survey(job: Job, pilots: Any) -> Survey:
     xp, x, inputs = namespace(point), point.coordinates, (job.model, bare(pilots.kernel), reach(job, point))
     latents = inputs[1].latents
     standardized = np.False_ if latents is None else xp.asarray(latents.found.depth) > 0
-    depth = xp.asarray(depth_that_matters(len(x), standardized), point.logdensity.dtype)
+    floor = point.logdensity.max() - xp.asarray(depth_that_matters(len(x), standardized), point.logdensity.dtype)
     program = move_scouts.jitted(*inputs, x, x)  # looked up once, which takes as long as a call
 
     def move(x: Any, step: Any) -> Any:
@@ -62,25 +62,24 @@ def survey(job: Job, pilots: Any) -> Survey:
         return moved if traced else to_host(moved)
 
     def send(old: _Progress) -> _Progress:
-        scouts, floor = scatter(x, origin, xp.maximum(old.round - _EARLIER, 0)), old.best - depth
+        scouts = scatter(x, origin, xp.maximum(old.round - _EARLIER, 0))
         starts = xp.where(old.round == _PILOTS, x, xp.where(old.round == _EARLIER, earlier.astype(x.dtype), scouts))
         climbers = climb(move, point, starts, lambda climbers, turn: climbers.unfinished(turn, floor))
-        best = xp.max(climbers.point.logdensity, where=climbers.arrived, initial=old.best)
-        summits, reached = old.summits.visit(move, climbers, best - depth)
+        summits, reached = old.summits.visit(move, climbers, floor)
         labels = xp.where(np.array([[_PILOTS], [_EARLIER]]) == old.round, reached, old.labels)
         going = old.round + 1 < xp.where(summits.count > 1, _ROUNDS, _EARLIER)
-        return _Progress(old.round + 1, going, best, summits, labels)
+        return _Progress(old.round + 1, going, summits, labels)
 
     with np.errstate(all="ignore"):
         glimpsed = glance(*inputs, point, scatter(x, origin, 0))
         persist, split = _persist(x, earlier), _split(x, earlier)
         suspect = (
-            persist | split | found_something(point, *(glimpsed if traced else to_host(glimpsed)), depth, standardized)
+            persist | split | found_something(point, *(glimpsed if traced else to_host(glimpsed)), floor, standardized)
         )
         unknown = np.full((2, x.shape[1]), -1, np.int32)
-        first = _Progress(np.int32(0), suspect, point.logdensity.max(), Summits.none(point), unknown)
+        first = _Progress(np.int32(0), suspect, Summits.none(point), unknown)
         last = while_loop(lambda progress: progress.going, send, first, traced)
-        return _choose(point, last.summits, last.labels, last.best - depth, standardized, persist, split)
+        return _choose(point, last.summits, last.labels, floor, standardized, persist, split)
 
 
 def _choose(
@@ -94,9 +93,9 @@ def _choose(
     visited = ((numbers[:, None] == now) | (numbers[:, None] == before)).any(-1)
     elsewhere = ~visited & (confined | (~among(pilots.coordinates, top.coordinates) & ~standardized))
     wanted = xp.where(spike, ~standardized, elsewhere) | (visited & confined & ~whole)
-    wanted &= (numbers < summits.count) & (top.logdensity > floor)
+    wanted &= numbers < summits.count
     labels = xp.where(spike[now] & ~standardized, -1, now)
-    return Survey(summits, wanted, whole, pilots, labels, ~whole & (pilots.logdensity > floor))
+    return Survey(summits, wanted, spike & ~standardized, whole, pilots, labels, ~whole & (pilots.logdensity > floor))
 
 
 def _persist(now: Any, earlier: Any) -> Any:
