@@ -436,6 +436,11 @@ def trips(events: Events) -> Finding:
     return Finding.of("_round_trip" in events.by_chain, events.total("_round_trip") / events.num_chains)
 
 
+@check(Events, "Too few jumps back the modes' weights: ignore them. What is recorded is judged by itself.", Kind.NOTE)
+def unweighed(events: Events) -> None:
+    """The verdict puts what `jumps` found here, if only what is recorded matters."""
+
+
 @check(Tuning, "The warm-up replaced {value:.0f} lost pilot chains.", Kind.NOTE)
 def replaced(tuning: Tuning) -> Finding:
     return Finding.of(tuning.replaced > 0, tuning.replaced)

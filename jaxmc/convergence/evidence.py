@@ -72,7 +72,7 @@ class Events:
     past: Past
     burning_in: Any
     alike: Any  # whether all chains ended in one state, unless that would show it to be certain
-    mode_weights: Any  # as the warm-up estimated them, if the chains jump and their groups cannot vouch for the jumps
+    mode_weights: Any  # as the warm-up estimated them, if the chains jump
 
     @functools.cached_property
     def by_chain(self) -> dict[str, Any]:

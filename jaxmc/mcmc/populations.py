@@ -18,7 +18,7 @@ from jaxmc.mcmc.warmup import Pilots, Weighed
 from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.modes import MAX_MODES, NEGLIGIBLE, Modes
 from jaxmc.tuning.schedule import Schedule
-from jaxmc.tuning.summits import MAX_SUMMITS
+from jaxmc.tuning.summits import MAX_SUMMITS, height_gap
 
 _KEPT = 64  # pilots of each mode
 _CAUTION = 0.03  # on the first steps of a mode's pilots, whose metric may still span the gap to another
@@ -63,18 +63,14 @@ def add(job: Job, found: Populations, pilots: Any, first: Any, times: Any) -> tu
 
     The `first` pilots count only if they are in one mode.
     """
-    new, old, size = _population(job, pilots), found.stacked, job.model.space.dimension
-    # The centres of two populations in one mode differ by chance, by about a sixth of an sd in each coordinate.
-    gaps = jnp.linalg.norm(Metric(new.mode.inverses).displace((old.mode.centres - new.mode.centres).T), axis=0)
-    heights = jnp.abs(old.centre[:, -1] - new.centre[-1])
-    known = found.modes.in_use & (gaps < 1 + size**0.5 / 3) & (heights < 1 + size**0.5 / 2)
+    new, old = _population(job, pilots), found.stacked
+    known = found.modes.in_use & jax.vmap(_are_alike, (0, None))(old, new)
     counts = jnp.where(first, found.survey.whole, ~known.any())
     stacked = jax.tree.map(lambda all, one: all.at[found.count].set(one), old, new)
     heavy = new.mode.log_masses > jnp.max(old.mode.log_masses, where=found.modes.in_use, initial=-jnp.inf) - NEGLIGIBLE
     useful, survey = first | (counts & heavy), found.survey
-    z = Metric(new.mode.inverses).displace(survey.pilots.coordinates - new.mode.centres[:, None])
     survey = survey._replace(
-        stray=survey.stray & (first | ~(jnp.sum(z**2, 0) < 25 + 3 * size)),
+        stray=survey.stray & (first | ~_covers(new, survey.pilots)),
         wanted=survey.wanted & ~(survey.spike & found.on_spike & ~useful),  # a target with one neck has many
     )
     following, state, on_spike = _next_pilots(survey)
@@ -86,6 +82,35 @@ def add(job: Job, found: Populations, pilots: Any, first: Any, times: Any) -> tu
     schedule = Schedule.start(warmup.rows(job, kernel, state), window, jnp.minimum(search, _MAX_SEARCH), refinement)
     pilots = Pilots(kernel.begin_tuning(job.plan.num_pilots), state, schedule)
     return found._replace(survey=where(room, following, survey)), pilots, survey.unfinished & room
+
+
+def _are_alike(old: Population, new: Population) -> jax.Array:
+    """Whether two populations are in one mode: at one height, and with means about an sd apart or less.
+
+    Chance puts means further apart the more dimensions there are. So the squared distance is estimated without that
+    bias, as a product of two halves' gaps, and is allowed four of its standard errors.
+    """
+    size, offsets = len(new.mode.centres), old.state.coordinates - new.state.coordinates
+    first, second = (Metric(new.mode.inverses).displace(half).mean(-1) for half in (offsets[:, ::2], offsets[:, 1::2]))
+    level = jnp.abs(old.centre[-1] - new.centre[-1]) < 1 + size**0.5 / 2
+    return level & (jnp.sum(first * second) < 1.5 + 16 * size**0.5 / _KEPT)
+
+
+def _covers(population: Population, points: Point) -> jax.Array:
+    """Which `points` could be members of the population. Those are not looked into any further, so it must be strict.
+
+    In many dimensions, a far mode hardly adds to a point's distance from the centre. But it shows in single
+    coordinates, or in where the gradient says that the centre is.
+    """
+    mode, own = population.mode, population.state.coordinates
+
+    def measures(point: Point) -> jax.Array:
+        z = Metric(mode.inverses).displace(point.coordinates - mode.centres[:, None])
+        misses = z + Metric(mode.factors).force(point.gradient)
+        entries = (point.coordinates - own.mean(-1, keepdims=True)) / own.std(-1, keepdims=True)
+        return jnp.stack([jnp.sum(z**2, 0), jnp.sum(misses**2, 0), jnp.max(entries**2, 0)])
+
+    return jnp.all(measures(points) < 1.5 * measures(population.state).max(-1, keepdims=True) + 6, 0)
 
 
 def _next_pilots(survey: Survey) -> tuple[Survey, Point, jax.Array]:
@@ -103,7 +128,8 @@ def _next_pilots(survey: Survey) -> tuple[Survey, Point, jax.Array]:
     copies = take_chains(pilots, jnp.argsort(~members)[number % jnp.maximum(members.sum(), 1)])
     state = where(members.any(), copies, take_chains(summits, summit + 0 * number))
     rest = survey._replace(
-        wanted=survey.wanted & ~(eligible & (jnp.arange(MAX_SUMMITS) == summit)), stray=survey.stray & ~members
+        wanted=survey.wanted & ~(eligible & (jnp.arange(MAX_SUMMITS) == summit)),
+        stray=survey.stray & (eligible.any() | ~members),
     )
     return rest, state, eligible.any() & survey.spike[summit]
 
@@ -138,5 +164,10 @@ def weigh(job: Job, found: Populations, first: Any, times: Any) -> Weighed:
 
 def _population(job: Job, pilots: Any) -> Population:
     kernel, state = pilots.kernel.freeze(), take_chains(pilots.state, slice(_KEPT))
+    # The few that started across a valley, and lie below a gap, give way to others.
+    heights = jnp.sort(state.logdensity)[: _KEPT // 4]
+    bar = jnp.max(heights[1:], where=jnp.diff(heights) > height_gap(kernel.dimension), initial=-jnp.inf)
+    sound = state.logdensity >= bar
+    state = take_chains(state, jnp.argsort(~sound)[jnp.arange(_KEPT) % sound.sum()])
     mode, bare = Modes.fit(state, kernel.metric), kernel._with(metric=None, latents=None)
     return Population(mode, bare, state, *Monitor.calibrate(job.rows(kernel, state)), pilots.schedule.step)

@@ -79,7 +79,8 @@ def found_something(pilots: Point, scouts: Point, arrived: Any, floor: Any, stan
 
 def above(pilots: Point, heights: Any) -> Any:
     """Which `heights` are too great for the summit of a mode that the pilots fill."""
-    return heights > pilots.logdensity.max() + len(pilots.coordinates) + 3
+    high = namespace(pilots).sort(pilots.logdensity)[len(pilots.logdensity) * 7 // 8]  # a few may be on a spike
+    return heights > high + len(pilots.coordinates) + 3
 
 
 def among(x: Any, points: Any) -> Any:

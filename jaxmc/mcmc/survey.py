@@ -14,11 +14,12 @@ from jaxmc.kernels.adaptive import Point
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.scouts import PARTIES, above, among, bare, found_something, glance, move_scouts, reach, scatter
 from jaxmc.tuning.climb import climb
-from jaxmc.tuning.summits import MAX_SUMMITS, Summits, depth_that_matters
+from jaxmc.tuning.summits import MAX_SUMMITS, Summits, depth_that_matters, height_gap
 
 # Who climbs, in this order: the pilots and the first party of scouts. If there are then several summits, the pilots as
 # they were when the search ended, and the other parties.
 _PILOTS, _EARLIER, _ROUNDS = 0, 2, PARTIES + 2
+_GENTLE = 0.01  # a pilot's first steps, as a share of its way to the summit, since it must end on its own
 _CONFINED = 0.75  # the share of pilots that keep to one summit, below which they count as moving freely between them
 # Pilots may be in different modes if a coordinate has this correlation with its earlier self, or if one pilot has kept
 # to its side of the rest by this many standard errors.
@@ -64,7 +65,12 @@ def survey(job: Job, pilots: Any) -> Survey:
     def send(old: _Progress) -> _Progress:
         scouts = scatter(x, origin, xp.maximum(old.round - _EARLIER, 0))
         starts = xp.where(old.round == _PILOTS, x, xp.where(old.round == _EARLIER, earlier.astype(x.dtype), scouts))
-        climbers = climb(move, point, starts, lambda climbers, turn: climbers.unfinished(turn, floor))
+        radius = xp.where((old.round == _PILOTS) | (old.round == _EARLIER), _GENTLE * len(x) ** 0.5, np.inf).astype(
+            x.dtype
+        )
+        climbers = climb(
+            move, point, starts, lambda climbers, turn: climbers.unfinished(turn, floor), first_radius=radius
+        )
         summits, reached = old.summits.visit(move, climbers, floor)
         labels = xp.where(np.array([[_PILOTS], [_EARLIER]]) == old.round, reached, old.labels)
         going = old.round + 1 < xp.where(summits.count > 1, _ROUNDS, _EARLIER)
@@ -72,7 +78,7 @@ def survey(job: Job, pilots: Any) -> Survey:
 
     with np.errstate(all="ignore"):
         glimpsed = glance(*inputs, point, scatter(x, origin, 0))
-        persist, split = _persist(x, earlier), _split(x, earlier)
+        persist, split = _persist(x, earlier), _split(x, earlier) | _on_two_levels(point)
         suspect = (
             persist | split | found_something(point, *(glimpsed if traced else to_host(glimpsed)), floor, standardized)
         )
@@ -85,7 +91,16 @@ def survey(job: Job, pilots: Any) -> Survey:
 def _choose(
     pilots: Point, summits: Summits, labels: Any, floor: Any, standardized: Any, persist: Any, split: Any
 ) -> Survey:
-    """A hierarchy has false summits down its necks, so `standardized` pilots must also `persist` for any to count."""
+    """What to tune, by what the pilots do.
+
+    - They all climb to one summit: they stay, and the other summits are tried.
+    - They are confined to several: each is tried, and then any pilot that those modes do not cover.
+    - They move between summits, but are `split`: pilots are tried until all are covered, and the summits beyond them.
+    - They move between summits, and mix: they stay, and the summits beyond them are tried.
+
+    Spikes are always tried, except that a `standardized` hierarchy has false summits down its necks. Those count only
+    if its pilots are confined to them, and `persist`.
+    """
     (now, before), numbers, top, xp = labels, np.arange(MAX_SUMMITS), summits.point, namespace(pilots)
     stayed = (now == before) & ((now >= 0) | (summits.count == MAX_SUMMITS))
     confined, spike = stayed.mean() >= _CONFINED, above(pilots, top.logdensity)
@@ -94,7 +109,7 @@ def _choose(
     elsewhere = ~visited & (confined | (~among(pilots.coordinates, top.coordinates) & ~standardized))
     wanted = xp.where(spike, ~standardized, elsewhere) | (visited & confined & ~whole)
     wanted &= numbers < summits.count
-    labels = xp.where(spike[now] & ~standardized, -1, now)
+    labels = xp.where((spike[now] & ~standardized) | (now != before), -1, now)
     return Survey(summits, wanted, spike & ~standardized, whole, pilots, labels, ~whole & (pilots.logdensity > floor))
 
 
@@ -110,3 +125,9 @@ def _split(now: Any, earlier: Any) -> Any:
     before = xp.take_along_axis(earlier, xp.argsort(now, -1), -1)
     left, right = xp.maximum.accumulate(before, 1), xp.minimum.accumulate(before[:, ::-1], 1)[:, ::-1]
     return (left[:, _FEW - 1 : -_FEW] < right[:, _FEW : 1 - _FEW]).any()
+
+
+def _on_two_levels(pilots: Point) -> Any:
+    """Whether the pilots' log-densities have a gap that one mode would not leave."""
+    xp = namespace(pilots)
+    return xp.diff(xp.sort(pilots.logdensity)).max() > height_gap(len(pilots.coordinates))

@@ -71,8 +71,7 @@ def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Endi
     if not plan.continuous and not draws_exactly(kernel):
         leaves = [leaf for leaf in jax.tree.leaves(value) if not is_key(leaf)]
         alike = jnp.array([(leaf == leaf[..., :1]).all() for leaf in leaves], bool).all()
-    # What is recorded may be the same in every mode. Then groups that began in different ones agree without jumps.
-    if isinstance(kernel, Jumping) and not (job.record is not None and plan.num_groups):
+    if isinstance(kernel, Jumping):
         weights = kernel.modes.weights
     ending = Ending(findings, jnp.asarray(traits.cost(), jnp.float32), latent, alike, weights)
     return chains_first(value), shard(ending, plan.mesh, None)
@@ -84,6 +83,9 @@ def _decide(job: Job, monitor: Monitor, counts: Info, ending: Ending, segment: S
     mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, ending.latent)
     events = Events(counts, steps, mixing, past, segment.stream == BURN_IN, ending.alike, ending.mode_weights)
     findings = ending.findings | CHECKS.run(mixing) | CHECKS.run(events)
+    if "jumps" in findings and job.record is not None and plan.num_groups:
+        # What is recorded may be the same in every mode. If not, groups that began in different ones disagree.
+        findings["unweighed"] = findings.pop("jumps")
     apart = findings["groups" if plan.num_groups else "chains"]
     row = findings.get("slow_tail", apart).row
     for finding in (findings["drift"], apart):

@@ -41,10 +41,18 @@ class Climbers(NamedTuple):
         return (waited & ~self.arrived).any()
 
 
-def climb(move: Move, anchors: Any, starts: Any, going: Callable[[Climbers, Any], Any], memory: int = 5) -> Climbers:
+def climb(
+    move: Move,
+    anchors: Any,
+    starts: Any,
+    going: Callable[[Climbers, Any], Any],
+    memory: int = 5,
+    first_radius: Any = np.inf,
+) -> Climbers:
     """Climb while `going(climbers, turn)`, from `starts`, or if they have no finite density from nearer `anchors`.
 
-    `anchors` is a `Point`. Each climber remembers its last `memory` steps.
+    `anchors` is a `Point`. Each climber remembers its last `memory` steps. A short `first_radius` keeps it from
+    stepping over a valley, at the cost of a few steps.
     """
     xp, home = namespace(anchors, starts), anchors.coordinates
 
@@ -64,8 +72,8 @@ def climb(move: Move, anchors: Any, starts: Any, going: Callable[[Climbers, Any]
         first = xp.maximum(_FIRST_STEP * squares**-0.5, 1000 * noise / squares).astype(variance.dtype)
         variance = xp.where(landed, variance, first)
         variance = xp.where(learns, curvature / squares, xp.where(better & (squares > 0), variance, old.variance))
-        radius = xp.where(better, xp.maximum(old.radius, 4 * length), length / 4)
-        radius = xp.where(landed, radius, xp.where(better, np.inf, old.radius / 3))
+        radius = xp.where(better, xp.maximum(old.radius, 2 * length), length / 4)
+        radius = xp.where(landed, radius, xp.where(better, first_radius, old.radius / 3))
         flat = landed & (_dot(xp.where(better, direction, step), old.force) < _FLAT + rounding(height))
         point, force = jax.tree.map(lambda a, b: xp.where(better, a, b), (new, force), (old.point, old.force))
         return Climbers(point, force, radius, variance, pairs, (old.flat_steps + 1) * (flat | old.arrived)), turn + 1

@@ -72,3 +72,8 @@ def depth_that_matters(dimension: int, standardized: Any = False) -> Any:
     With `standardized` latents that is 3 times: their units follow the scales, and are unsound far from the fit.
     """
     return 15 + dimension * (7 - 6 * standardized)
+
+
+def height_gap(dimension: int) -> float:
+    """A gap in the log-densities of 64 chains that shows them to be in two modes. A normal's have sd sqrt(d / 2)."""
+    return 8 + 2 * dimension**0.5

@@ -114,6 +114,15 @@ def test_under_jit_and_vmap_each_run_has_its_own_modes(unoptimised):
     assert_covers(runs.expectation(), np.array([0, 22.5]), 0.15)
 
 
+def test_in_many_dimensions_modes_that_differ_in_one_are_told_apart():
+    def target(x):
+        return normal(x[1:]) + jnp.logaddexp(normal(x[0] - 5), normal(x[0] + 5) + np.log(3))
+
+    for number in range(2):
+        run = jaxmc.sample(key(number), target, jnp.zeros(600), num_chains=128, num_draws=50, standardize=False)
+        assert_covers(run.expectation(lambda x: x[0] > 0), 0.25, 0.02)
+
+
 Y = np.random.default_rng(0).normal(np.arange(60) % 3 * 6).astype(np.float32)
 
 
