@@ -69,32 +69,22 @@ def score(mixture, kernel, keys):
 
 
 def main(options):
-    header(
-        "Modes",
-        "Dimensions",
-        "Right",
-        "Worst error",
-        "Within 2 stderr",
-        "Seconds",
-        "Tempering: right",
-        "Its seconds",
-        "Ratio",
-    )
+    columns = "Right", "Worst error", "Seconds"
+    header("Modes", "Dimensions", *columns, "Within 2 stderr", *(f"{x}, tempering" for x in columns), "Ratio")
     for modes, size in SHAPES:
         mixture = Mixture.random(modes, size)
         right, errors, stderrs, seconds = score(mixture, jaxmc.hmc(), 10)
         their_right, their_errors, _, theirs = score(mixture, jaxmc.parallel_tempering(jaxmc.hmc()), TEMPERED_KEYS)
         ratio = theirs * np.mean(their_errors**2) / (seconds * np.mean(errors**2))  # of the times for the same error
-        covered = f"{np.mean(errors < 2 * stderrs):.0%}"
+        tempering = f"{their_right} of {TEMPERED_KEYS}", their_errors.max(), theirs
         row(
             modes,
             size,
             f"{right} of 10",
             errors.max(),
-            covered,
             seconds,
-            f"{their_right} of {TEMPERED_KEYS}",
-            theirs,
+            f"{np.mean(errors < 2 * stderrs):.0%}",
+            *tempering,
             ratio,
         )
         jax.clear_caches()

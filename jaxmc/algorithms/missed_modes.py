@@ -49,7 +49,9 @@ def _search(problem: Problem, particles: PyTree, key_bits: jax.Array) -> Summits
         return target.space.unconstrain(problem.law.draw(noise)[0])
 
     batches = math.ceil(_DRAWS * cold.shape[1] / needles.BATCH)
-    return needles.search(Noise.of(key_bits, 1)["needles"], target, draw, batches, cold)
+    return needles.search(
+        Noise.of(key_bits, 1)["needles"], target, draw, batches, cold, draw(Noise.of(key_bits, cold.shape[1])["prior"])
+    )
 
 
 @compiled(quick=True)

@@ -14,7 +14,7 @@ from jaxmc._backend.thread_pool import Step
 from jaxmc.checkpoint.checkpoint import Checkpoint
 from jaxmc.core.devices import to_host
 from jaxmc.core.latents import Latents
-from jaxmc.core.tree import only_if, where
+from jaxmc.core.tree import PyTree, only_if, where
 from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc import loop, populations, standardize, tempered, warmup
@@ -37,7 +37,7 @@ class Extras(NamedTuple):
 
     standardize: bool
     jump: bool  # send scouts, and tune pilots in each mode
-    search_when_hot: bool
+    search_from: PyTree  # if it searches for modes that tempering misses, the starts; otherwise None
 
 
 @dataclasses.dataclass
@@ -64,7 +64,9 @@ class TracedDriver:
 
         if not may.jump:
             pilots = tune(pilots, True)
-            return pilots, tempered.weigh(job, pilots, key_bits) if may.search_when_hot else None
+            return pilots, tempered.weigh(
+                job, pilots, may.search_from, key_bits
+            ) if may.search_from is not None else None
 
         def begin(pilots: Pilots) -> tuple[Pilots, populations.Populations]:
             return pilots, populations.begin(job, pilots, survey(job, pilots))
@@ -146,7 +148,7 @@ class HostDriver:
             pilots = self._tune_and_standardize(kernel, pilots, times)
         else:
             pilots = self._tune("pilots", self._restore("pilots", pilots), _NEVER, np.True_)
-        weighed = self._weigh(pilots, times, may) if may.jump or may.search_when_hot else None
+        weighed = self._weigh(pilots, times, may) if may.jump or may.search_from is not None else None
         self.pacer.budget = max(self.pacer.budget * self.job.plan.num_pilots // self.job.plan.padded_chains, 1)
         return pilots, None if weighed is None else weighed.settled()
 
@@ -156,7 +158,7 @@ class HostDriver:
 
         def example(pilots: Pilots) -> Weighed | None:
             if not may.jump:
-                return tempered.weigh(job, pilots, key_bits)
+                return tempered.weigh(job, pilots, may.search_from, key_bits)
             return populations.weigh(job, populations.begin(job, pilots, survey(job, pilots)), pilots, times)
 
         if self.checkpoint is not None and self.checkpoint.has("chains"):
@@ -164,7 +166,7 @@ class HostDriver:
                 return None
             return self._restore("modes", jax.eval_shape(example, pilots))
         if not may.jump:
-            weighed = tempered.weigh(job, pilots, key_bits)
+            weighed = tempered.weigh(job, pilots, may.search_from, key_bits)
         elif (surveyed := survey(job, pilots)).unfinished:
             found, sent, more = populations.add(job, populations.begin(job, pilots, surveyed), pilots, np.True_, times)
             while more:

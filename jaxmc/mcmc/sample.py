@@ -131,7 +131,8 @@ def sample(
         # Tune
         weighed = None
         if num_warmup != 0:
-            may = Extras(standardize and may_standardize(job, kernel, times), may_jump(kernel), may_search(job, kernel))
+            search_from = value if may_search(job, kernel) else None
+            may = Extras(standardize and may_standardize(job, kernel, times), may_jump(kernel), search_from)
             pilots, weighed = driver.tune(kernel, pilots, times, may)
         kernel, state, calibration, findings = warmup.clone(job, pilots, weighed, start_mass)
         findings |= _known(look_for_cycles(job, kernel, state, key_bits))

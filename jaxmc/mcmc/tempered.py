@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
+from jaxmc.core.tree import PyTree
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.jumping import JumpingTempering
 from jaxmc.kernels.tempering import ParallelTempering
@@ -26,21 +27,21 @@ def may_search(job: Job, kernel: Kernel) -> bool:
     return isinstance(kernel, ParallelTempering) and needles.may_search(job.model)
 
 
-def weigh(job: Job, pilots: Pilots, key_bits: jax.Array) -> Weighed | None:
-    """Outside a trace, None if there is but one summit."""
-    summits, cold = _search(job, pilots, key_bits)
+def weigh(job: Job, pilots: Pilots, starts: PyTree, key_bits: jax.Array) -> Weighed | None:
+    """Outside a trace, None if there is but one summit. It climbs from the `starts` too: heat drains a narrow mode."""
+    summits, cold = _search(job, pilots, starts, key_bits)
     if not is_traced(summits) and summits.count <= 1:
         return None
     return _weigh(job, pilots, key_bits, summits, cold)
 
 
 @compiled(quick=True)
-def _search(job: Job, pilots: Any, key_bits: jax.Array) -> tuple[Summits, jax.Array]:
+def _search(job: Job, pilots: Any, starts: PyTree, key_bits: jax.Array) -> tuple[Summits, jax.Array]:
     target, noise = job.model.target(), Noise.of(key_bits, 1)["needles"]
     cold = target.space.unconstrain(pilots.kernel.read(target, pilots.state))
     draw = functools.partial(pilots.kernel.reference.scatter, space=target.space)
     batches = _DRAWS * max(job.plan.num_chains, _MIN_CHAINS) // needles.BATCH
-    return needles.search(noise, target, draw, batches, cold), cold
+    return needles.search(noise, target, draw, batches, cold, target.space.unconstrain(starts)), cold
 
 
 @compiled(quick=True)

@@ -46,13 +46,15 @@ def may_search(model: Model) -> bool:
     return model.density is not None and not model.density.program.has_open_loop
 
 
-def search(noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], batches: Any, cold: jax.Array) -> Summits:
-    """The summits of the coordinates `cold`, of the most promising of many hot draws, and of their mirror images.
+def search(
+    noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], batches: Any, cold: jax.Array, starts: jax.Array
+) -> Summits:
+    """The summits of the coordinates `cold` and `starts`, of the best of many hot draws, and of their mirror images.
 
     A narrow mode's basin is small, but the gradient in it is steep for its height. So that picks the draws to climb.
     A change of sign is a common symmetry, which a prior or a skew may bend, so the images are of several sizes.
     """
-    cold = cold[:, np.arange(_PARTY) * cold.shape[1] // _PARTY]
+    cold, starts = (x[:, np.arange(_PARTY) * x.shape[1] // _PARTY] for x in (cold, starts))
     metric, anchors = _round_metric(cold), Slope.of(target, cold)
     top = anchors.logdensity.max()
 
@@ -64,19 +66,17 @@ def search(noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], bat
         new = Slope.of(target, draw(noise.resized(BATCH).at(turn)))
         curvature = jnp.sum(metric.force(new.gradient) ** 2, 0) / (jnp.maximum(top - new.logdensity, 0) + len(cold))
         curvature = jnp.nan_to_num(curvature, posinf=0)
-        # The first party keeps plain draws, for modes that are no narrower than the rest.
-        plain = jnp.where(turn == 0, new.coordinates[:, :_PARTY], best[0])
-        return plain, where(curvature >= best[1][0], (curvature, new.coordinates), best[1])
+        return where(curvature >= best[0], (curvature, new.coordinates), best)
 
     nothing = jnp.zeros(BATCH, top.dtype), jnp.zeros((len(cold), BATCH), cold.dtype)
-    plain, (curvatures, x) = jax.lax.fori_loop(0, batches, screen, (cold, nothing))
+    curvatures, x = jax.lax.fori_loop(0, batches, screen, nothing)
     steep = x[:, jnp.arange(_PARTY) * (BATCH // _PARTY) + curvatures.reshape(_PARTY, -1).argmax(-1)]
 
     def send(party: Any, summits: Summits) -> Summits:
         floor, found = top - depth_that_matters(len(cold)), np.arange(_PARTY) % jnp.maximum(summits.count, 1)
         mirrored = -summits.point.coordinates[:, found] * np.linspace(0.5, 1.5, _PARTY, dtype=cold.dtype)
-        starts = jnp.stack([cold, steep, plain, mirrored])[party]
-        climbers = climb(move, anchors, starts, lambda climbers, turn: climbers.unfinished(turn, floor))
+        below = jnp.stack([cold, starts, steep, mirrored])[party]
+        climbers = climb(move, anchors, below, lambda climbers, turn: climbers.unfinished(turn, floor))
         return summits.visit(move, climbers, floor)[0]
 
     summits = jax.lax.fori_loop(0, 4, send, Summits.none(anchors))
