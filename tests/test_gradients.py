@@ -74,6 +74,7 @@ def test_the_derivatives_of_a_regressions_evidence(name, unoptimised):
     assert_covers(jaxmc.gradient(jaxmc.gradient(evidence))(1.0), truth[1], 0.05)
 
 
+@pytest.mark.exhaustive
 def test_the_ising_energy_and_its_variance_are_derivatives_of_log_z():
     def log_z(beta):
         kernel, start = jaxmc.coordinatewise(jaxmc.conditional(heat_capacity.spin)), np.ones((4, 4), np.int8)

@@ -63,6 +63,7 @@ def test_smc_gets_the_evidence_with_error_bars_that_cover():
 
 
 @pytest.mark.usefixtures("no_search_for_modes")
+@pytest.mark.exhaustive
 def test_smc_weights_separated_modes_with_a_gradient_free_move():
     prior = dist.Normal(jnp.zeros(4), 6.0)
     result = jaxmc.smc(

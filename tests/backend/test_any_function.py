@@ -35,7 +35,15 @@ def test_a_second_trace_is_the_same_program(name):
     "name",
     cases(
         TARGETS,
-        ["with_diffrax", "with_flax", "decompositions", "sorts_and_gathers", "special_functions", "linear_algebra"],
+        [
+            "with_diffrax",
+            "with_flax",
+            "decompositions",
+            "sorts_and_gathers",
+            "special_functions",
+            "linear_algebra",
+            "loops_and_branches",
+        ],
     ),
 )
 def test_a_default_sample_matches_importance_sampling_by_vmap(name):

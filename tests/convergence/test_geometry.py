@@ -34,6 +34,7 @@ def test_a_funnel_that_is_left_in_fails_and_its_scale_is_named(name):
         assert ("jaxmc.hmc()" in advice) == (name not in ("hmc", "gibbs"))
 
 
+@pytest.mark.exhaustive
 def test_a_neck_that_holds_a_hundredth_of_the_mass_is_noticed():
     """Quarter steps never diverge here, and yet the sd of log tau comes out a seventh short."""
     for run in runs(hierarchies.binomial(), jaxmc.hmc(), 3, standardize=False):

@@ -93,6 +93,7 @@ def test_a_banana():
         assert_right(np.concatenate([run.draws for run in runs]), 0, np.array([10, 19**0.5]))
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_dimensions():
     sd = np.geomspace(1e-3, 1e3, 1000).astype(np.float32)
     assert_right(jaxmc.sample(key(), lambda x: normal(x / sd), jnp.zeros(1000), num_chains=256).draws, 0, sd)

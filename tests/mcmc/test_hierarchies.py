@@ -50,7 +50,20 @@ MODELS = {  # and the number of their latents. The last two stay compiled for th
 SCHOOLS = MODELS["eight schools"][0]
 
 
-@pytest.mark.parametrize("name", cases(MODELS, ["funnel", "crossed", "unbalanced slopes", "binomial"]))
+@pytest.mark.parametrize(
+    "name",
+    cases(
+        MODELS,
+        [
+            "funnel",
+            "crossed",
+            "unbalanced slopes",
+            "binomial",
+            "non-centred, with precise data",
+            "a scale for each entry",
+        ],
+    ),
+)
 def test_right_and_converged(name):
     model, count = MODELS[name]
     run = sample(model, **({} if name in ("eight schools", "binomial") else {"num_chains": 256}))
@@ -153,6 +166,7 @@ def sample_in_units(unit=1.0, offset=0.0, tail=100.0):
     return quietly(jaxmc.sample, key(), in_units, init, args=(unit, offset, tail), constraints=support)
 
 
+@pytest.mark.exhaustive
 def test_a_start_far_down_the_neck():
     run = sample_in_units(unit=1e4)
     assert run.converged and SCHOOLS.is_right({"tau": run.draws["tau"] / 1e4})
@@ -163,6 +177,7 @@ def test_a_neck_that_floats_cannot_resolve_asks_for_float64():
 
 
 @pytest.mark.usefixtures("no_search_for_modes")
+@pytest.mark.exhaustive
 def test_a_heavy_tail_beside_a_hierarchy_is_still_flagged():
     assert "'other'" in sample_in_units(tail=0.7).problems["tails"]
 
@@ -213,6 +228,7 @@ def test_a_centred_horseshoe_regression_matches_the_non_centred_one():
 
 
 @pytest.mark.usefixtures("no_search_for_modes")
+@pytest.mark.exhaustive
 def test_a_numpyro_model():
     import numpyro
     from numpyro import distributions as dist
