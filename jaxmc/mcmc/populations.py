@@ -43,7 +43,7 @@ class Populations(NamedTuple):
     stacked: Population
     count: jax.Array
     in_vain: jax.Array  # the latest summits in a row that led to no new mode that matters
-    on_spike: jax.Array  # whether the latest was one
+    on_spike: jax.Array  # whether the pilots that were sent last are on a spike
 
     @property
     def modes(self) -> Modes:
