@@ -34,8 +34,10 @@ from jaxmc.core.tree import (
     static,
     take_chains,
 )
-from jaxmc.diagnostics.pareto import heavy_tailed
-from jaxmc.estimate import Estimate
+from jaxmc.estimate import Advice, Estimate, Terms, Variation
+from jaxmc.reliability import MAX_PARTS, as_parts
+
+_LEAST_PART = 16  # draws of one chain in a part, so that a stay at one point seldom spans two
 
 
 @pytree
@@ -58,21 +60,20 @@ class Draws:
         return self.layout.unpack([pack[..., 0, :] for pack in self.packs])
 
     @standard_numerics()
-    def expectation(self, f: Callable[[PyTree], PyTree] | None, reliable: Any, normalize: bool = True) -> Estimate:
-        if not (f is None or callable(f)):
-            raise TypeError(f"expectation takes a function of one position, not {type(f).__name__}.")
-        traced = trace(lambda x: as_float_tree(x if f is None else f(x)), self.layout.example())
-        value, replicates, heavy = _expectation(self, traced, self._tile(traced), normalize)
-        reliable = reliable if heavy is None else reliable & ~heavy
-        return Estimate.of(*alarmed((value, replicates), self._alarm(traced)), reliable)
+    def expectation(
+        self, f: Callable[[PyTree], PyTree] | None, sound: Any, advice: Advice, normalize: bool = True
+    ) -> Estimate:
+        traced, kinds = trace_averaged(f, self.layout.example())
+        if not normalize:  # the weight of a hit is not known
+            kinds = (Variation.ANY if kind is Variation.ANY else Variation.REAL for kind in kinds)
+        terms, one_hit = _expectation(self, traced, self._tile(traced), normalize)
+        return Estimate.of(alarmed(terms, self._alarm(traced)), sound, advice, tuple(kinds), one_hit)
 
     @standard_numerics()
-    def log_normalizer(self, reliable: Any) -> Estimate:
+    def log_normalizer(self) -> Terms:
         """The log of the mean weight."""
         nothing = trace(lambda x: (), self.layout.example())
-        return Estimate.of(
-            *alarmed(_log_normalizer(self, nothing, self._tile(nothing)), self._alarm(nothing)), reliable
-        )
+        return alarmed(_log_normalizer(self, nothing, self._tile(nothing)), self._alarm(nothing))
 
     def _alarm(self, f: Traced) -> Any:
         return jump_alarm(_integrand, (self.model, f), lambda: _some_points(stopped(self)))
@@ -80,6 +81,34 @@ class Draws:
     def _tile(self, f: Traced) -> int:
         width = max(f.width, 1 if self.model is None else self.model.width, self.layout.size)
         return Tiling.of(width, 0, platform(self.packs)).size or 2**14
+
+
+def unweighted_advice(source: str) -> Advice:
+    return Advice(
+        heavy_tail="Average something bounded, such as an indicator, or use importance_sample with a proposal there.",
+        few_hits="Take more draws, or for a rare event use importance_sample with a proposal that makes it common.",
+        source=source,
+    )
+
+
+def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tuple[Traced, Any]:
+    """A function to be averaged, or for None the position itself, with floats for results, and the `Variation` of each."""
+    if not (f is None or callable(f)):
+        raise TypeError(f"expectation takes a function of one position, not {type(f).__name__}.")
+    dtypes = []
+
+    def floats(x: PyTree) -> PyTree:
+        value = x if f is None else f(x)
+        dtypes[:] = [jnp.result_type(leaf) for leaf in jax.tree.leaves(value) if not is_key(leaf)]
+        return as_float_tree(value)
+
+    def kind(dtype: Any, varies: bool) -> Variation:
+        if varies and not jnp.issubdtype(dtype, jnp.inexact):
+            return Variation.COUNT
+        return Variation.REAL if varies and f is not None else Variation.ANY
+
+    traced = trace(floats, position)
+    return traced, tuple(map(kind, dtypes, traced.varying))
 
 
 def as_float_tree(tree: PyTree) -> PyTree:
@@ -120,20 +149,20 @@ def _some_points(draws: Draws) -> PyTree:
 
 @pytree
 class _Sums:
-    """Totals by replicate, on the last axis, of weight, weight * (f - centre) and the number of draws."""
+    """Totals of weight, weight * (f - centre) and the number of draws, with `(span of time, chain)` last."""
 
     weights: jax.Array
     values: PyTree
     counts: jax.Array
     centre: PyTree
     log_unit: jax.Array  # weights are in units of exp(log_unit)
-    heavy: jax.Array | None
 
 
 def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
     chains, length = draws.packs[0].shape[:2]
     batches = min(draws.batches, length)
-    blocks = batches * math.ceil(length / batches / max(size // chains, 1))
+    spans = batches * max(min(MAX_PARTS // chains, length // _LEAST_PART) // batches, 1)
+    blocks = spans * math.ceil(length / spans / max(size // chains, 1))
     block = math.ceil(length / blocks)
     weighted = draws.log_weights is not None
     log_weights = jnp.zeros((1, 1)) if draws.log_weights is None else draws.log_weights
@@ -165,48 +194,33 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
         return counted, weights * response, values
 
     _, weights, values = stopped(terms(jnp.int32(0)))
-    centre = jax.tree.map(
-        lambda y: jnp.nan_to_num(centred * jnp.sum(y * weights, (-2, -1)) / weights.sum(), False, 0, 0, 0), values
-    )
+
+    def middle(y: jax.Array) -> jax.Array:
+        """The mean of the first block: exactly so, if f is constant."""
+        offsets = jnp.sum((y - y[..., :1, :1]) * weights, (-2, -1)) / weights.sum()
+        return jnp.nan_to_num(centred * (y[..., 0, 0] + offsets), False, 0, 0, 0)
+
+    centre = jax.tree.map(middle, values)
 
     @jax.checkpoint
-    def add(state: Any, index: jax.Array) -> Any:
-        totals, extremes = state
+    def add(totals: Any, index: jax.Array) -> Any:
         counted, weights, values = terms(index)
         values = jax.tree.map(lambda y, c: weights * (y - c[..., None, None]), values, centre)
         found = weights, values, counted.astype(weights.dtype)
-        totals = jax.tree.map(lambda t, x: t.at[..., index // (blocks // batches), :].add(x.sum(-1)), totals, found)
-        if weighted:
-            sizes = jax.tree.map(jnp.abs, stopped(values))
-            extremes = jax.tree.map(jnp.maximum, extremes[0], sizes), jax.tree.map(jnp.hypot, extremes[1], sizes)
-        return (totals, extremes), None
+        return jax.tree.map(lambda t, x: t.at[..., index // (blocks // spans), :].add(x.sum(-1)), totals, found), None
 
     values = jax.tree.map(lambda y: weights * y, values)
-    totals = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-2], batches, chains), x.dtype), (weights, values, weights))
-    extremes = (jax.tree.map(lambda y: jnp.zeros_like(y.real), values),) * 2 if weighted else None
+    totals = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-2], spans, chains), x.dtype), (weights, values, weights))
     # Of one block of equal weights, XLA would work out the sums while compiling, at 10 s for a million.
     indices = jax.lax.optimization_barrier(jnp.arange(blocks, dtype=jnp.int32))
-    (totals, extremes), _ = jax.lax.scan(add, (totals, extremes), indices)
-    totals = jax.tree.map(lambda t: jax.lax.collapse(draws.groups.sum(t), -2), totals)
-    heavy: Any = None if extremes is None else any_heavy(extremes[0], extremes[1], 0.5, 2)
-    if weighted and not centred and jax.tree.leaves(values):  # no draw hit the event
-        heavy |= ~jnp.array([x.any() for x in jax.tree.leaves(extremes)]).any()
-    return _Sums(totals[0], totals[1], totals[2], centre, top + vanish(base), heavy)
+    totals = jax.lax.scan(add, totals, indices)[0]
+    return _Sums(totals[0], totals[1], totals[2], centre, top + vanish(base))
 
 
-def any_heavy(largest: PyTree, norms: PyTree, limit: float, axes: int) -> jax.Array:
-    """Whether any entry is `heavy_tailed`, given the largest term and the norm of the terms in each slot.
-
-    The slots are the last `axes` axes of each leaf.
-    """
-
-    def entry(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
-        unit = pair[0].max()
-        return heavy_tailed(pair[0] / unit, jnp.linalg.norm(pair[1] / unit), limit)
-
-    flat = jax.tree.map(lambda x: x.reshape(-1, math.prod(x.shape[-axes:])), (largest, norms))
-    pairs = zip(*map(jax.tree.leaves, flat), strict=True)
-    return jnp.array([jax.lax.map(entry, pair).any() for pair in pairs], bool).any()
+def _by_replicate(draws: Draws, totals: jax.Array) -> jax.Array:
+    batches = min(draws.batches, draws.packs[0].shape[1])
+    totals = totals.reshape(*totals.shape[:-2], batches, totals.shape[-2] // batches, totals.shape[-1]).sum(-2)
+    return jax.lax.collapse(draws.groups.sum(totals), -2)
 
 
 def _jackknife(statistic: Callable[..., jax.Array], *totals: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -221,21 +235,24 @@ def _jackknife(statistic: Callable[..., jax.Array], *totals: jax.Array) -> tuple
 
 
 @compiled(static=(2, 3))
-def _expectation(draws: Draws, f: Traced, size: int, normalize: bool) -> tuple[PyTree, PyTree, Any]:
+def _expectation(draws: Draws, f: Traced, size: int, normalize: bool) -> tuple[Terms, jax.Array]:
     sums = _sums(draws, f, size, normalize)
-    unit = 1 if normalize else jnp.exp(sums.log_unit)
+    unit, below = (1, sums.weights) if normalize else (jnp.exp(sums.log_unit), sums.counts)
 
-    def estimate(values: jax.Array, centre: jax.Array) -> tuple[jax.Array, ...]:
-        parts = _jackknife(jnp.divide, values, sums.weights if normalize else sums.counts)
-        return tuple((centre + unit * part).astype(centre.dtype) for part in parts)
+    def estimate(values: jax.Array, centre: jax.Array) -> list[jax.Array]:
+        value, replicates = _jackknife(jnp.divide, _by_replicate(draws, values), _by_replicate(draws, below))
+        results = centre + unit * value, centre + unit * replicates, unit * as_parts(values, below)
+        return nan_where(draws.broken, [x.astype(centre.dtype) for x in results])
 
     leaves, structure = jax.tree.flatten(sums.values)
-    pairs = nan_where(draws.broken, list(map(estimate, leaves, jax.tree.leaves(sums.centre))))
-    return structure.unflatten(p[0] for p in pairs), structure.unflatten(p[1] for p in pairs), sums.heavy
+    results = list(map(estimate, leaves, jax.tree.leaves(sums.centre)))
+    return Terms(*(structure.unflatten(x[i] for x in results) for i in range(3))), below.max() / below.sum()
 
 
 @compiled(static=(2,))
-def _log_normalizer(draws: Draws, nothing: Traced, size: int) -> tuple[jax.Array, jax.Array]:
+def _log_normalizer(draws: Draws, nothing: Traced, size: int) -> Terms:
     sums = _sums(draws, nothing, size, False)
-    value, replicates = _jackknife(lambda counts, weights: jnp.log(weights / counts), sums.counts, sums.weights)
-    return nan_where(draws.broken, (sums.log_unit + value, sums.log_unit + replicates))
+    totals = (_by_replicate(draws, x) for x in (sums.counts, sums.weights))
+    value, replicates = _jackknife(lambda counts, weights: jnp.log(weights / counts), *totals)
+    parts = as_parts(sums.weights, sums.counts) * (sums.counts.sum() / sums.weights.sum())
+    return nan_where(draws.broken, Terms(sums.log_unit + value, sums.log_unit + replicates, parts))

@@ -7,8 +7,19 @@ from jaxmc.extend import Kernel
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("_backend", "core", "random", "estimate", "constraints", "distributions", "diagnostics", "averages", "tuning"),
-    *("kernels", "extend", "independent", "convergence", "checkpoint", "mcmc", "algorithms", "interop"),
+    *("_backend", "core", "random", "reliability", "estimate", "constraints", "distributions", "diagnostics"),
+    *(
+        "averages",
+        "tuning",
+        "kernels",
+        "extend",
+        "independent",
+        "convergence",
+        "checkpoint",
+        "mcmc",
+        "algorithms",
+        "interop",
+    ),
 ]
 BEHIND_THE_SEAM = r"jax\.extend\b|\.jaxpr\b|make_jaxpr|compiler_options|xla_|__version_info__|concurrent|threading"
 

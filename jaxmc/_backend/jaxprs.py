@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -37,14 +37,18 @@ def primitives(jaxpr: core.Jaxpr) -> frozenset[str]:
     return _primitives[jaxpr]
 
 
-def width(jaxpr: core.Jaxpr, fixed: int) -> int:
-    """The number of elements in the largest array that depends on the inputs after the first `fixed`."""
-    varying, largest = set(jaxpr.invars[fixed:]), 1
+def dependent(jaxpr: core.Jaxpr, fixed: int) -> Iterator[core.JaxprEqn]:
+    """The equations that depend on the inputs after the first `fixed`."""
+    varying = set(jaxpr.invars[fixed:])
     for eqn in jaxpr.eqns:
         if any(not isinstance(var, core.Literal) and var in varying for var in eqn.invars):
             varying.update(eqn.outvars)
-            largest = max(largest, largest_array(eqn))
-    return largest
+            yield eqn
+
+
+def width(jaxpr: core.Jaxpr, fixed: int) -> int:
+    """The number of elements in the largest array that is `dependent`."""
+    return max(map(largest_array, dependent(jaxpr, fixed)), default=1)
 
 
 def largest_array(eqn: core.JaxprEqn) -> int:

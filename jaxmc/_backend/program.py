@@ -76,6 +76,12 @@ class Program:
         """Whether it loops and calls back to Python, as a solver does that reports its failures."""
         return self.has_open_loop and "pure_callback" in self.primitives
 
+    def varying(self, num_data: int) -> tuple[bool, ...]:
+        """For each output, whether it is computed from the inputs."""
+        jaxpr = self.jaxpr.jaxpr
+        reached = {var for eqn in jaxprs.dependent(jaxpr, num_data) for var in eqn.outvars} | {*jaxpr.invars[num_data:]}
+        return tuple(not isinstance(var, core.Literal) and var in reached for var in jaxpr.outvars)
+
     def may_have_scale(self, num_data: int, size: int) -> bool:
         """Whether one of the `size` entries of the inputs may set the scale of another."""
         return terms.may_have_scale(self.jaxpr.jaxpr, num_data, size)

@@ -10,24 +10,30 @@ import numpy as np
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
 from jaxmc.algorithms.pairs import Pairs, run_pairs
-from jaxmc.averages import as_float_tree
+from jaxmc.averages import trace_averaged
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, warn, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.positions import make_space
 from jaxmc.core.target import Model
-from jaxmc.core.traced import as_args, trace
+from jaxmc.core.traced import as_args
 from jaxmc.core.tree import PyTree, chains_first, nan_where, pytree
-from jaxmc.estimate import Estimate
+from jaxmc.estimate import Advice, Estimate, Terms, Variation, reported
 from jaxmc.kernels.base import Kernel, Setting, check_kernel
 from jaxmc.mcmc.audit import audit
 from jaxmc.mcmc.init import Starts, complaint
 from jaxmc.random.noise import seed
+from jaxmc.reliability import as_parts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _NO_GRADIENT = "Coupled chains have no derivative. Differentiate the expectation(f) of jaxmc.sample."
+_ADVICE = Advice(
+    heavy_tail="Raise lag, so that fewer pairs need a correction, or average something bounded.",
+    few_hits="Raise num_pairs or lag.",
+    source="Some pairs never met, or the kernel was faulty.",
+)
 
 
 @pytree
@@ -93,7 +99,7 @@ def couple(
             "Both chains of a pair must start from one law: give init as one position, or a function of a key."
         )
     model = Model.of(logdensity, make_space(starts.example(), constraints), args)
-    traced = trace(lambda x: as_float_tree(x if f is None else f(x)), model.space.layout.example())
+    traced, kinds = trace_averaged(f, model.space.layout.example())
     inputs = model, kernel.bind(Setting.of(model, args, count)), starts, traced
     model, kernel, starts, traced = stopped(inputs)
     pairs = run_pairs(
@@ -110,17 +116,18 @@ def couple(
         raise ValueError(complaint(kernel, model.target(), pairs.behind, pairs.usable))
     if happened(pairs.invalid):
         raise ValueError("A conditional had no valid draw: its parameters were invalid or NaN.")
-    result = _conclude(pairs, audit(model, kernel, pairs.ahead, key_bits), tolerance, max_steps)
+    result = _conclude(pairs, audit(model, kernel, pairs.ahead, key_bits), tolerance, max_steps, kinds)
     if happened(result.num_unmet > 0):
         warn(
             f"{result.num_unmet} of {count} pairs did not meet in {max_steps} steps, so the bound and the estimate are "
             "unknown. Raise max_steps, or use a tuned kernel such as run.kernel. Separated modes never meet."
         )
+    reported(result.estimate, "source")
     return refuse_gradient(result, influence(inputs), _NO_GRADIENT)
 
 
-@compiled(quick=True, static=(3,))
-def _conclude(pairs: Pairs, wrong: jax.Array, tolerance: Any, max_steps: int) -> Coupling:
+@compiled(quick=True, static=(3, 4))
+def _conclude(pairs: Pairs, wrong: jax.Array, tolerance: Any, max_steps: int, kinds: tuple[Variation, ...]) -> Coupling:
     times = jnp.where(pairs.times > max_steps, -1, pairs.times)
     broken = jnp.any(times < 0) | pairs.invalid | wrong
 
@@ -130,8 +137,8 @@ def _conclude(pairs: Pairs, wrong: jax.Array, tolerance: Any, max_steps: int) ->
     bound = nan_where(broken, jax.lax.map(bound_at, jnp.arange(max_steps + 1), batch_size=64))
     groups = Groups(len(times), min(len(times), 64))
     value = jax.tree.map(lambda x: x.mean(-1), pairs.estimates)
-    estimate = Estimate.of(
-        *nan_where(broken, (value, chains_first(jax.tree.map(groups.mean, pairs.estimates)))), ~broken
-    )
+    replicates = chains_first(jax.tree.map(groups.mean, pairs.estimates))
+    parts = jax.tree.map(lambda x: as_parts(x[..., None, :], jnp.ones((1, len(times)), x.dtype)), pairs.estimates)
+    estimate = Estimate.of(nan_where(broken, Terms(value, replicates, parts)), ~broken, _ADVICE, kinds, 1 / len(times))
     burn_in = jnp.where(broken, -1, jnp.argmax(bound <= tolerance))
     return Coupling(bound, burn_in, times, jnp.sum(times < 0), pairs.lag, estimate)

@@ -41,6 +41,11 @@ class Traced:
         """The number of elements in the largest array that is computed from the inputs."""
         return self.program.width
 
+    @property
+    def varying(self) -> tuple[bool, ...]:
+        """For each leaf of the output, whether it is computed from the inputs."""
+        return self.program.varying(len(self.constants) + len(self.args))
+
     def may_have_scale(self, size: int) -> bool:
         return self.program.may_have_scale(len(self.constants) + len(self.args), size)
 

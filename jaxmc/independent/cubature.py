@@ -1,118 +1,195 @@
-"""The compiled passes of an integral: adapting a map to the integrand, and streaming points through it."""
+"""The estimate of an integral: streaming points through the integrand, a block at a time."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
-from jaxmc.averages import any_heavy
-from jaxmc.core.derivatives import stopped
+from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.sums import Sum
+from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import PyTree, all_per_chain, nan_where
-from jaxmc.estimate import Estimate, standard_errors
-from jaxmc.independent import vegas
+from jaxmc.estimate import Terms
+from jaxmc.independent.adaptation import CHUNKS, Adapted
 from jaxmc.independent.integrand import Integrand
+from jaxmc.independent.omitted import UNRESOLVED, cut_off, missed
 from jaxmc.independent.points import random_block, sobol_block
 from jaxmc.random.noise import Noise
 
-ROUNDS = 12  # of adaptation
+DEFENSIVE = 16  # adapted points for each unadapted one
+_MOST_OMITTED = 0.003  # of the integral of the absolute value. More than that is too much to extrapolate.
+_REMOTE = 7.0  # in t, beyond the mass: a thousand times as far out
 
 
-def _mapped(integrand: Integrand, edges: jax.Array | None, u: jax.Array) -> PyTree:
-    u = u.reshape(len(u), -1)
-    if edges is None:
-        return integrand.on_cube(u)
-    return integrand.on_cube(
-        *jax.lax.cond(edges[0, 1] > 0, vegas.warp, lambda _, u: (u, jnp.ones_like(u[0])), edges, u)
-    )
+class Stream(NamedTuple):
+    """`replicates` of `length` points each, taken `size` at a time."""
+
+    replicates: int
+    length: int
+    size: int
+    sobol: bool
 
 
-@compiled(static=(2, 3))
-def adapt(integrand: Integrand, key_bits: jax.Array, size: int, compare: bool) -> jax.Array:
-    """The edges of a VEGAS map, or if asked to `compare`, zeros, for no map, where that does as well."""
-    noise, dimension, dtype = Noise.of(key_bits, 1)["adapt"], integrand.dimension, integrand.lower.dtype
-    even = vegas.even_edges(dimension, min(max(size // 32, 8), 256), dtype)
+class _Totals(NamedTuple):
+    means: jax.Array  # (entry..., replicate)
+    parts: jax.Array  # (entry..., replicate, chunk)
+    size: jax.Array  # the integral of the absolute value
 
-    def points(turn: jax.Array, replicates: int) -> jax.Array:
-        return sobol_block(
-            noise.at(turn), dimension, replicates, size // replicates, jnp.int32(0), dtype, size // replicates
+
+@compiled(static=(4,))
+def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: jax.Array, stream: Stream) -> Any:
+    """Its `Terms`, and for each leaf the flags of the problems that they do not show."""
+    noise = Noise.of(key_bits, stream.replicates * stream.size)["estimate"]
+    structure = jax.tree.structure(integrand.f.output)
+    if adapted is None:
+        totals = _total(noise, integrand, stream, functools.partial(_unadapted, noise, integrand, law))
+        omitted = [[jnp.zeros_like(total.size) for total in totals]] * 2
+    else:
+        fewer = stream._replace(length=max(stream.length // DEFENSIVE, 1))
+        fewer = fewer._replace(size=min(stream.size, fewer.length))
+        share = fewer.length / stream.length
+        totals = _total(noise, integrand, stream, functools.partial(_through_map, integrand, adapted, share))
+        others = _total(
+            noise["defensive"], integrand, fewer, functools.partial(_beside_map, integrand, adapted, share), 1
+        )
+        totals = [
+            _Totals(a.means + b.means, jnp.concatenate([a.parts, b.parts], -1), a.size + b.size)
+            for a, b in zip(totals, others, strict=True)
+        ]
+        count = stream.replicates * stream.length
+        omitted = list(
+            map(jax.tree.leaves, (cut_off(noise["ends"], integrand, adapted), missed(integrand, adapted, count)))
         )
 
-    def improve(turn: jax.Array, edges: jax.Array) -> jax.Array:
-        u = points(turn, 1)[:, 0]
-        return vegas.refine(edges, vegas.importance(edges, u, _mapped(integrand, edges, u)), 0.03 * 0.7**turn)
+    def terms(total: _Totals, *omitted: jax.Array) -> list[jax.Array]:
+        means = jnp.moveaxis(total.means, -1, 0)
+        rounding = jnp.finfo(means.dtype).eps * (1 if adapted is None else jnp.where(adapted.used, 4, 1)) * total.size
+        parts = jnp.moveaxis(total.parts, (-1, -2), (0, 1)) / stream.replicates
+        results = [means[0] + jnp.mean(means - means[0], 0), means, parts, rounding + sum(omitted)]
+        return nan_where(~jnp.all(integrand.lower <= integrand.upper), results)
 
-    def trial(edges: jax.Array) -> jax.Array:
-        terms = jax.tree.leaves(_mapped(integrand, edges, points(jnp.int32(ROUNDS), 8)))
-        means = jnp.concatenate([x.reshape(-1, 8, size // 8) for x in terms])
-        return jnp.nan_to_num(standard_errors(means.mean(-1).T) / jnp.abs(means).mean((1, 2)), nan=1).sum()
-
-    edges = jax.lax.fori_loop(0, ROUNDS, improve, even)
-    if not compare:
-        return edges
-    # Without the map's kinks, the error falls faster than on this small trial.
-    plain, adapted = jax.lax.map(trial, jnp.stack([even, edges]))
-    return jnp.where(plain < 1.5 * adapted, 0, edges)
+    results = list(map(terms, totals, *omitted))
+    flags = {
+        name: [jnp.any(x > _MOST_OMITTED * total.size) for x, total in zip(masses, totals, strict=True)]
+        for name, masses in zip(("cut_off", "missed"), omitted, strict=True)
+    }
+    flags["no_mass"] = [varies & ~total.size.any() for total, varies in zip(totals, integrand.f.varying, strict=True)]
+    return Terms(*(structure.unflatten(x[i] for x in results) for i in range(4))), {
+        name: jnp.stack(flag) for name, flag in flags.items()
+    }
 
 
-@compiled(static=(4, 5, 6, 7))
-def stream(
-    integrand: Integrand,
-    edges: Any,
-    law: Any,
-    key_bits: jax.Array,
-    replicates: int,
-    length: int,
-    size: int,
-    sobol: bool,
-) -> Estimate:
-    """From `replicates` of `length` points each, `size` at a time."""
-    noise = Noise.of(key_bits, replicates * size)["estimate"]
+def _total(
+    noise: Noise, integrand: Integrand, stream: Stream, terms: Callable[..., PyTree], chunks: int = CHUNKS
+) -> list[_Totals]:
+    """Of each leaf of `terms(block, z, chunk)`, for points shaped `(dimension, replicate, chunk, point)`."""
+    (replicates, length, size, sobol), dimension, dtype = stream, integrand.dimension, integrand.lower.dtype
     draw = functools.partial(sobol_block, length=length) if sobol else random_block
+    chunks = min(chunks, power_of_two(length))
+    run = power_of_two(length) // chunks
+    shape = replicates, max(size // run, 1), min(size, run)
+    # Each replicate is bent a little differently. Otherwise all would cross a step in the same cell, and could agree
+    # by luck on which side of it their points fall.
+    bend = (
+        min(16 / length, 0.25 / dimension)
+        * sobol
+        * (2 * noise["bend"].resized(replicates).uniform((dimension,), dtype) - 1)
+    )
 
     @jax.checkpoint
-    def terms(block: jax.Array) -> PyTree:
-        if law is None:
-            values = _mapped(
-                integrand, edges, draw(noise, integrand.dimension, replicates, size, block, integrand.lower.dtype)
-            )
-        else:
-            x, sound = law.draw(noise.at(block))
-            inside = all_per_chain((x >= integrand.lower[..., None]) & (x <= integrand.upper[..., None]))
-            weight = jnp.where(sound, jnp.where(inside, jnp.exp(-law.log_prob(x)), 0), jnp.nan)
-            values = integrand.at(jnp.where(inside, x, integrand.centre[..., None]), weight)
-        counted = jnp.arange(size) < jnp.where(block == length // size, length % size, size)
-        return jax.tree.map(lambda y: jnp.where(counted, y.reshape(*y.shape[:-1], replicates, size), 0), values)
+    def sums(block: jax.Array, chunk: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        z = draw(noise, dimension, replicates, size, block, dtype)
+        weight = jnp.prod(1 + bend[..., None] * jnp.sign(z) * (1 - 2 * jnp.abs(z)), 0)
+        weight *= (jnp.arange(size) < jnp.where(block == length // size, length % size, size)) / float(length)
+        z += bend[..., None] * jnp.abs(z) * (1 - jnp.abs(z))
+        values = terms(block, z.reshape(dimension, *shape), chunk, weight.reshape(shape))
+        return [(y.sum(-1), jnp.abs(y).sum(-1)) for y in jax.tree.leaves(values)]
 
     def add(carry: Any, _: None) -> Any:
-        block, sums, largest = carry
-        values = jax.tree.leaves(terms(block))
-        sums = [total.add(jnp.sum(y / float(length), -1)) for total, y in zip(sums, values, strict=True)]
-        return (
-            block + 1,
-            sums,
-            [jnp.maximum(a, jnp.abs(stopped(y))) for a, y in zip(largest, values, strict=True)],
-        ), None
+        block, totals = carry
+        chunk = (block * shape[1] + jnp.arange(shape[1], dtype=jnp.int32)) // max(run // size, 1) % chunks
+        totals = [
+            (total.add(y.sum(-1)), parts.at[..., chunk].add(y), absolute + sizes.sum((-2, -1)) / replicates)
+            for (total, parts, absolute), (y, sizes) in zip(totals, sums(block, chunk), strict=True)
+        ]
+        return (block + 1, totals), None
 
-    leaves, structure = jax.tree.flatten(integrand.f.output)
-    zeros = [jnp.zeros((*leaf.shape, replicates, size), leaf.dtype) for leaf in leaves]
-    carry = jnp.int32(0), [Sum.zeros_like(x[..., 0]) for x in zeros], zeros
-    _, sums, largest = jax.lax.scan(add, carry, length=-(-length // size))[0]
-    parts = [jnp.moveaxis(total.total, -1, 0) for total in sums]
-    value = [x[0] + jnp.mean(x - x[0], 0) for x in parts]
-    finite = jnp.array([jnp.isfinite(x).all() for x in value]).all()
-    reliable = finite & jnp.array([x.any() for x in largest]).any() & ~any_heavy(largest, largest, 0.5, 2)
+    zeros = [jnp.zeros((*y.shape, replicates, chunks), y.dtype) for y in jax.tree.leaves(integrand.f.output)]
+    carry = jnp.int32(0), [(Sum.zeros_like(x[..., 0]), x, x[..., 0, 0]) for x in zeros]
+    return [_Totals(x[0].total, *x[1:]) for x in jax.lax.scan(add, carry, length=-(-length // size))[0][1]]
 
-    def error(parts: jax.Array, value: jax.Array, largest: jax.Array) -> jax.Array:
-        """Sobol replicates can agree beyond their float type, or across a step by luck, to within one point's term."""
-        spread, rounding = standard_errors(parts), jnp.finfo(value.dtype).eps * jnp.abs(value)
-        top = largest.max((-2, -1))
-        one_point = jnp.where(top > 1.00001 * jnp.abs(value), top, 0) / float(replicates * length)
-        return jnp.hypot(jnp.where(spread == 0, one_point, spread), rounding)
 
-    stderr = list(map(error, *stopped((parts, value, largest))))
-    broken = ~jnp.all(integrand.lower <= integrand.upper)
-    value, stderr, parts = (structure.unflatten(nan_where(broken, x)) for x in (value, stderr, parts))
-    return Estimate(value, stderr, parts, reliable & ~broken)
+def _unadapted(
+    noise: Noise, integrand: Integrand, law: Any, block: Any, z: jax.Array, _: Any, weight: jax.Array
+) -> PyTree:
+    if law is None:
+        x, jacobian = integrand.place(z.reshape(len(z), -1))
+        first, last = stopped(integrand).reach
+        x += stopped(jnp.clip(x, first, last) - x)
+    else:
+        (lower, upper), (x, sound) = integrand.limits, law.draw(noise.at(block))
+        density, x = law.log_prob(x), x.reshape(len(z), -1)
+        inside = all_per_chain((x >= lower) & (x <= upper))
+        jacobian = jnp.where(sound, jnp.where(inside, jnp.exp(-density), 0), jnp.nan)
+        x = jnp.where(inside, x, integrand.place(jnp.full_like(lower, 0.4))[0])
+    return integrand.at(x.reshape(z.shape), weight * jacobian.reshape(weight.shape))
+
+
+# Adapted and unadapted points are combined by the maximum heuristic (Veach and Guibas 1995): each place is left to the
+# kind that is denser there. So no weight is larger than an unadapted point's.
+
+
+def _through_map(
+    integrand: Integrand, adapted: Adapted, share: float, _: Any, z: jax.Array, chunk: jax.Array, weight: jax.Array
+) -> PyTree:
+    still, box = stopped(integrand), adapted.box[chunk]
+
+    def mapped() -> tuple[jax.Array, jax.Array, jax.Array]:
+        x, jacobians, spacing, t = adapted.map.warp(z, box)
+        shares, core = adapted.shares[box, None], adapted.core[:, :, None, box, None]
+        owned = share * spacing / shares <= still.spacing(x.reshape(len(x), -1)).reshape(weight.shape)
+        return x, jnp.where(owned, jacobians.prod(0) / shares, 0), _beyond(t, core)
+
+    def even() -> tuple[jax.Array, jax.Array, jax.Array]:
+        x, jacobian = still.place(z.reshape(len(z), -1))
+        return jnp.clip(x, *still.reach).reshape(z.shape), jacobian.reshape(weight.shape), -jnp.ones_like(weight)
+
+    x, jacobian, beyond = jax.lax.cond(adapted.used, mapped, even)
+    return _terms(integrand, adapted, x, weight * jacobian, beyond)
+
+
+def _beside_map(
+    integrand: Integrand, adapted: Adapted, share: float, _: Any, z: jax.Array, __: Any, weight: jax.Array
+) -> PyTree:
+    still = stopped(integrand)
+    x, jacobian = still.place(z.reshape(len(z), -1))
+    x = jnp.clip(x, *still.reach)
+    box, spacing, t = adapted.map.locate(x)
+    owned = adapted.used & ~(share * spacing / adapted.shares[box] <= still.spacing(x))
+    weights, beyond = jnp.where(owned, weight.ravel() * jacobian, 0), _beyond(t, adapted.core[..., box])
+    return _terms(integrand, adapted, x.reshape(z.shape), weights.reshape(weight.shape), beyond.reshape(weight.shape))
+
+
+def _beyond(t: jax.Array, core: jax.Array) -> jax.Array:
+    return jnp.maximum(core[0] - t, t - core[1]).max(0)
+
+
+def _terms(integrand: Integrand, adapted: Adapted, x: jax.Array, weight: jax.Array, beyond: jax.Array) -> PyTree:
+    """`weight` times the integrand, but 0 for an overflow `beyond` all mass, as of x^4 exp(-x), or right on a pole."""
+    boxes = adapted.map.boxes
+    has_pole = jnp.any(boxes.widths < UNRESOLVED * jnp.abs(boxes.centres))
+    values = stopped(integrand).values(x)
+    kept = jax.tree.map(
+        lambda y: (weight != 0) & (jnp.isfinite(y * weight) | ((beyond <= 0) & ~(has_pole & jnp.isinf(y)))), values
+    )
+    terms = jax.tree.map(lambda y, keep: jnp.where(keep, y * weight, 0).astype(y.dtype), values, kept)
+    # Derivatives come from a second evaluation, which keeps away from the places where they would be NaN.
+    axes = lambda y: tuple(range(y.ndim - weight.ndim))
+    sound = functools.reduce(jnp.logical_and, (keep.all(axes(keep)) for keep in jax.tree.leaves(kept)))
+    sound &= (beyond < _REMOTE) | functools.reduce(jnp.logical_or, (y.any(axes(y)) for y in jax.tree.leaves(terms)))
+    safe, stretch = integrand.follow(jnp.where(sound, x, adapted.safe.reshape(-1, 1, 1, 1)).reshape(len(x), -1))
+    live = integrand.at(safe.reshape(x.shape), jnp.where(sound, weight, 0) * stretch)
+    return jax.tree.map(lambda y, moving: y + vanish(moving), terms, live)

@@ -9,10 +9,16 @@ import numpy as np
 
 from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import as_float_tree
+from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.errors import happened
+from jaxmc.core.layout import stack_rows
+from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, as_args, trace
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.distributions.base import as_floats
+
+NEAR = 1e-15  # of an axis's scale: the nearest that a point comes to a limit. Its square is still a float32.
+_FAR = 1e17  # the furthest out, for the same reason
 
 
 @pytree
@@ -44,29 +50,69 @@ class Integrand:
         return self.lower.size
 
     @property
-    def centre(self) -> jax.Array:
-        """A point inside the limits."""
-        return self.place(jnp.full((self.dimension, 1), 0.5, self.lower.dtype))[0].reshape(self.lower.shape)
+    def limits(self) -> tuple[jax.Array, jax.Array]:
+        """As columns, to go with points shaped `(dimension, point)`."""
+        return self.lower.reshape(-1, 1), self.upper.reshape(-1, 1)
 
-    def at(self, x: jax.Array, weight: jax.Array) -> PyTree:
-        """`weight` times the integrand, at points on the last axis."""
-        values = self.f.over_chains(x.reshape(*self.lower.shape, -1))
-        return jax.tree.map(
-            lambda y: (jnp.where((weight == 0) & ~jnp.isfinite(y), 0, y) * weight).astype(y.dtype), values
+    @property
+    def scale(self) -> jax.Array:
+        """Each axis's length, or 1 if that is infinite."""
+        lower, upper = self.limits
+        return jnp.where(jnp.isfinite(upper - lower), upper - lower, 1)
+
+    @property
+    def reach(self) -> tuple[jax.Array, jax.Array]:
+        """The outermost points at which it is evaluated: inside the limits, since they may hold a pole."""
+        lower, upper = self.limits
+        near = NEAR * self.scale
+        first = jnp.where(jnp.isinf(lower), -_FAR, jnp.maximum(jnp.nextafter(lower, upper), lower + near))
+        last = jnp.where(jnp.isinf(upper), _FAR, jnp.minimum(jnp.nextafter(upper, lower), upper - near))
+        return jnp.minimum(first, last), jnp.maximum(first, last)
+
+    def values(self, x: jax.Array) -> PyTree:
+        """At points shaped `(dimension, ...)`, whose further axes come last in each leaf."""
+        found = self.f.over_chains(x.reshape(*self.lower.shape, -1))
+        return jax.tree.map(lambda y: y.reshape(*y.shape[:-1], *x.shape[1:]), found)
+
+    def rows(self, x: jax.Array) -> jax.Array:
+        """The `values` as one array, with a row for each entry. They are found a batch at a time, to bound memory."""
+        return (
+            Tiling(max(2**20 // self.f.width, 1))
+            .map(lambda x: stack_rows(jax.tree.leaves(self.values(x))), x.reshape(len(x), -1))
+            .reshape(-1, *x.shape[1:])
         )
 
-    def on_cube(self, u: jax.Array, weight: Any = 1) -> PyTree:
-        x, jacobian = self.place(u)
-        return self.at(x, weight * jacobian)
+    def at(self, x: jax.Array, weight: jax.Array) -> PyTree:
+        """`weight` times the `values`."""
+        return jax.tree.map(
+            lambda y: (jnp.where((weight == 0) & ~jnp.isfinite(y), 0, y) * weight).astype(y.dtype), self.values(x)
+        )
 
-    def place(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The points in the box, and the Jacobian. Infinite axes are reached by u / (1 - u), or its two-sided form."""
-        lower, upper = self.lower.reshape(-1, 1), self.upper.reshape(-1, 1)
+    def place(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The images in the box of points of the cube, and the Jacobian. An infinite end is reached by u / (1 - u)."""
+        lower, upper = self.limits
         if self.finite:
-            return lower + (upper - lower) * u, jnp.prod(upper - lower) * jnp.ones_like(u[0])
+            return jnp.where(z < 0, upper, lower) + (upper - lower) * z, jnp.prod(upper - lower) * jnp.ones_like(z[0])
         below, above = jnp.isinf(lower), jnp.isinf(upper)
         a, b = jnp.where(below, 0, lower), jnp.where(above, 0, upper)
-        rising, falling = u / (1 - u), (1 - u) / u
-        x = jnp.where(above, a + rising, jnp.where(below, b, a + (b - a) * u)) - jnp.where(below, falling, 0)
-        slopes = jnp.where(below | above, above / (1 - u) ** 2 + below / u**2, b - a)
-        return x, jnp.prod(slopes, 0)
+        u, v = jnp.where(z < 0, 1 + z, z), jnp.where(z < 0, -z, 1 - z)
+        between = jnp.where(z < 0, b, a) + (b - a) * z
+        x = jnp.where(above, a + u / v, jnp.where(below, b, between)) - jnp.where(below, v / u, 0)
+        return x, jnp.prod(jnp.where(below | above, above / v**2 + below / u**2, b - a), 0)
+
+    def spacing(self, x: jax.Array) -> jax.Array:
+        """The Jacobian of `place`, roughly, as a function of the image."""
+        lower, upper = self.limits
+        origin = jnp.where(jnp.isfinite(lower), lower, jnp.where(jnp.isfinite(upper), upper, 0))
+        return jnp.prod(jnp.where(jnp.isfinite(upper - lower), upper - lower, (1 + jnp.abs(x - origin)) ** 2), 0)
+
+    def follow(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`x` and 1, with the derivatives of the points as the limits carry them along, and of the Jacobian."""
+        lower, upper = self.limits
+        if not is_traced((lower, upper)):
+            return x, jnp.ones((), x.dtype)
+        a, b = (vanish(jnp.where(jnp.isinf(end), 0, end)) for end in (lower, upper))
+        start, length = stopped((lower, upper - lower))
+        finite, length = jnp.isfinite(length), jnp.where(jnp.isfinite(length) & (length > 0), length, 1)
+        share = jnp.where(finite, (x - jnp.where(finite, start, 0)) / length, jnp.isinf(start))
+        return x + a + share * (b - a), jnp.prod(1 + finite * (b - a) / length)

@@ -11,19 +11,36 @@ from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.tracers import platform
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
-from jaxmc.core.errors import happened, warn, whole_number
+from jaxmc.core.errors import happened, whole_number
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
 from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import PyTree, nan_where
 from jaxmc.distributions.law import Law, is_distribution
-from jaxmc.estimate import Estimate
-from jaxmc.independent.cubature import ROUNDS, adapt, stream
+from jaxmc.estimate import Advice, Estimate, reported
+from jaxmc.independent import cubature
+from jaxmc.independent.adaptation import CHUNKS, Budget, adapt
+from jaxmc.independent.cubature import DEFENSIVE, Stream
 from jaxmc.independent.integrand import Integrand
-from jaxmc.independent.points import MAX_SOBOL
+from jaxmc.independent.points import MAX_SOBOL, random_block
 from jaxmc.random.noise import Noise, seed
 
 _LEAST_ADAPTIVE = 2**13
+_ADVICE = Advice(
+    heavy_tail="If it exists, raise num_points with method='auto', or change variables to remove the pole or tail.",
+    few_hits="Raise num_points with method='auto', or narrow the limits around the mass.",
+    source="The distribution given as method does not cover the integrand.",
+    not_finite="The integrand must be finite inside the limits, and each lower limit no greater than the upper.",
+    others=(
+        ("no_mass", "The integrand was zero at every point. Narrow the limits around its mass, or raise num_points."),
+        (
+            "cut_off",
+            "Much of the integrand's mass lies nearer to a limit, or further out, than floats reach, so the integral "
+            "may not exist. If it does, change variables to remove the pole or tail.",
+        ),
+        ("missed", "The integrand has peaks that the points fail. Split the range among them, or raise num_points."),
+    ),
+)
 
 
 @standard_numerics()
@@ -53,7 +70,7 @@ def integrate(
         whole_number("num_points", num_points, 16),
     )
     room = (2**16 if platform(integrand) == "cpu" else 2**24) // max(integrand.f.width, integrand.dimension)
-    law, edges = None, None
+    law, adapted = None, None
     if is_distribution(method):
         law = stopped(Law.of(lambda _: method, (None,), None, "method", Layout.of(integrand.lower)))
         limits = refuse_gradient((integrand.lower, integrand.upper), (integrand.lower, integrand.upper), _NO_LIMITS)
@@ -61,19 +78,23 @@ def integrate(
     elif method not in ("auto", "plain", "sobol", "vegas"):
         raise ValueError(f"method must be 'auto', 'plain', 'sobol', 'vegas' or a distribution, not {method!r}.")
     sobol = law is None and method != "plain" and (integrand.dimension <= MAX_SOBOL or method == "sobol")
-    if sobol and (method == "vegas" or (method == "auto" and budget >= _LEAST_ADAPTIVE)):
-        size = power_of_two(min(whole_number("num_points for VEGAS", budget, 1024) // 60, max(64 * room, 256), 2**17))
-        edges = adapt(stopped(integrand), key_bits, size, method == "auto")
-        budget -= size * (ROUNDS + 2 * (method == "auto"))
+    if sobol and (
+        method == "vegas" or (method == "auto" and budget >= max(_LEAST_ADAPTIVE, 400 * integrand.dimension))
+    ):
+        whole_number("num_points for VEGAS", budget, max(1024, 100 * integrand.dimension))
+        sizes = Budget.within(budget, integrand.dimension, min(max(64 * room, 256), 2**16))
+        adapted = adapt(stopped(integrand), key_bits, sizes, method == "auto")
+        budget = (budget - sizes.cost) * DEFENSIVE // (DEFENSIVE + 1)
 
     replicates = min(64, budget)
     length = budget // replicates
     if sobol:
-        length = min(power_of_two(budget // 16), 2**28)
+        length = min(max(power_of_two(budget // 16), CHUNKS * (adapted is not None)), 2**28)
         replicates = budget // length
     alarm = jump_alarm(_at_one, integrand, lambda: _probes(key_bits, integrand.dimension, integrand.lower.dtype))
     size = min(power_of_two(max(room // replicates, 8)), power_of_two(length))
-    estimate = alarmed(stream(integrand, edges, law, key_bits, replicates, length, size, sobol), alarm)
+    terms, flags = cubature.estimate(integrand, adapted, law, key_bits, Stream(replicates, length, size, sobol))
+    missed = False
     if law is not None:
         missed = _uncovered(stopped(integrand), law, key_bits)
         if happened(missed):
@@ -81,13 +102,8 @@ def integrate(
                 "The distribution given as method has no density where the integrand is not zero. Use one that covers "
                 "the limits."
             )
-        estimate = dataclasses.replace(nan_where(missed, estimate), reliable=estimate.reliable & ~missed)
-    if happened(~estimate.reliable):
-        warn(
-            "This integral is unreliable: the integrand was not finite, or zero at every point, or a few points "
-            "dominate it. Narrow the limits around its mass, transform a singularity away, or raise num_points."
-        )
-    return estimate
+        terms = nan_where(missed, terms)
+    return reported(Estimate.of(alarmed(terms, alarm), missed ^ True, _ADVICE, **flags))
 
 
 @standard_numerics()
@@ -125,18 +141,16 @@ _NO_VOLUME = (
 
 
 def _at_one(integrand: Integrand, still: Integrand, u: jax.Array) -> PyTree:
-    return None, integrand.on_cube(u[:, None])
+    return None, integrand.at(*integrand.place(u[:, None]))
 
 
 @compiled(quick=True, static=(1, 2))
 def _probes(key_bits: jax.Array, dimension: int, dtype: Any) -> jax.Array:
-    return Noise.of(key_bits, dimension)["probe"].uniform((MAX_POINTS,), dtype)
+    return random_block(Noise.of(key_bits, 1)["probe"], dimension, 1, MAX_POINTS, jnp.int32(0), dtype)[:, 0].T
 
 
 @compiled(quick=True)
 def _uncovered(integrand: Integrand, law: Law, key_bits: jax.Array) -> jax.Array:
-    x = integrand.place(_probes(key_bits, integrand.dimension, integrand.lower.dtype).T)[0].reshape(
-        *integrand.lower.shape, -1
-    )
-    values = integrand.at(x, law.log_prob(x) == -jnp.inf)
+    x = integrand.place(_probes(key_bits, integrand.dimension, integrand.lower.dtype).T)[0]
+    values = integrand.at(x, law.log_prob(x.reshape(*integrand.lower.shape, -1)) == -jnp.inf)
     return jnp.array([jnp.any(jnp.abs(y) > 0) for y in jax.tree.leaves(values)]).any()

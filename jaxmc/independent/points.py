@@ -1,4 +1,7 @@
-"""Points in the unit cube for many independent replicates, a block at a time: random, or scrambled Sobol."""
+"""Points in the unit cube for many independent replicates, a block at a time: random, or scrambled Sobol.
+
+A coordinate u is held as u below 1/2 and as u - 1 above, so that floats resolve both ends of an axis alike.
+"""
 
 import functools
 
@@ -6,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.random.noise import Noise, unit_interval
+from jaxmc.random.noise import Noise
 
 MAX_SOBOL = 21201  # dimensions
 _word = np.uint32
@@ -16,7 +19,7 @@ def random_block(
     noise: Noise, dimension: int, replicates: int, size: int, block: jax.Array, dtype: jnp.dtype
 ) -> jax.Array:
     """Shaped `(dimension, replicate, size)`."""
-    return noise.at(block).resized(size).uniform((dimension, replicates), dtype)
+    return _signed(*noise.at(block).resized(size).words((dimension, replicates)), dtype)
 
 
 def sobol_block(
@@ -39,10 +42,18 @@ def sobol_block(
     x = ((x ^ x * _word(0x3D20ADEA)) + shift) * (factor | _word(1))
     for constant in (0x6C50B47C, 0xB82F1E52, 0xC7AFE638, 0x8D22F6E6):
         x ^= x * _word(constant)
-    if dtype == jnp.float64:
-        fine = random_block(noise, dimension, replicates, size, block, dtype)
-        return jnp.minimum((_reverse(x).astype(dtype) + fine) * 2.0**-32, 1 - 2.0**-53)
-    return unit_interval(_reverse(x))
+    return _signed(_reverse(x), noise.at(block).resized(size).words((dimension, replicates))[0], dtype)
+
+
+def unsigned(z: jax.Array) -> jax.Array:
+    """The coordinate u itself."""
+    return jnp.minimum(z + (z < 0), 1 - jnp.finfo(z.dtype).epsneg)
+
+
+def _signed(word: jax.Array, finer: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Never 0. Only float64 has room for the `finer` bits."""
+    fraction = (finer >> 12).astype(dtype) * 2.0**-20 + 2.0**-21 if dtype == jnp.float64 else 0.5
+    return (jax.lax.bitcast_convert_type(word, jnp.int32).astype(dtype) + fraction) * 2.0**-32
 
 
 def _reverse(x: jax.Array | np.ndarray) -> jax.Array:

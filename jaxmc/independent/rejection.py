@@ -8,13 +8,13 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
-from jaxmc.averages import Draws
+from jaxmc.averages import Draws, unweighted_advice
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.sums import Sum
 from jaxmc.core.tree import PyTree, chains_last, each_result, nan_where, pytree, where
-from jaxmc.estimate import Estimate
+from jaxmc.estimate import Estimate, Terms, reported
 from jaxmc.independent.envelope import highest_ratio
 from jaxmc.independent.problem import COARSE, REPLICATES, Problem, as_draws, as_packs
 from jaxmc.random.noise import Noise, seed
@@ -24,6 +24,7 @@ _NO_GRADIENT = (
     "Accept-reject draws have no derivative: autodiff would drop that of each decision. Differentiate expectation(f) "
     "or log_normalizer, or put jax.lax.stop_gradient on the parameters."
 )
+_ADVICE = unweighted_advice("The sampler failed: call it outside jit to see why.")
 
 
 @pytree
@@ -38,7 +39,7 @@ class AcceptedDraws:
     acceptance_rate: jax.Array
     log_bound: jax.Array
     source: Draws
-    constant: Estimate  # the log-normaliser, without its derivatives
+    constant: tuple[jax.Array, jax.Array]  # the log-normaliser and its replicates, without their derivatives
 
     @property
     def draws(self) -> PyTree:
@@ -50,19 +51,15 @@ class AcceptedDraws:
         """The log of the integral of the unnormalised density, from all the proposals. It is differentiable."""
 
         def total(one: AcceptedDraws) -> Estimate:
-            change, constant = one.source.log_normalizer(True), one.constant
-            return Estimate(
-                constant.value + change.value,
-                constant.stderr,
-                constant.replicates + change.replicates,
-                constant.reliable,
-            )
+            change, (value, replicates) = one.source.log_normalizer(), one.constant
+            terms = Terms(value + change.value, replicates + change.replicates, change.parts)
+            return Estimate.of(terms, ~one.source.broken, _ADVICE)
 
-        return self._each(total)
+        return reported(self._each(total))
 
     def expectation(self, f: Callable[[PyTree], PyTree] | None = None) -> Estimate:
         """The mean of `f(x)`, or of x. It is differentiable to any order in the target and in `f`."""
-        return self._each(lambda one: one.source.expectation(f, ~one.source.broken))
+        return reported(self._each(lambda one: one.source.expectation(f, ~one.source.broken, _ADVICE)))
 
     def __repr__(self) -> str:
         return f"AcceptedDraws({self.source.groups.num_chains} draws, acceptance_rate={self.acceptance_rate})"
@@ -118,9 +115,7 @@ def rejection_sample(
             f"would take over {limit:.2g} proposals. The bound is too loose, or the proposal misses the target or has "
             "lighter tails. Use a closer and heavier-tailed proposal, or jaxmc.sample, or raise max_proposals."
         )
-    return AcceptedDraws(
-        rate, bound, as_draws(problem.model, packs, None, broken), Estimate.of(value, replicates, ~broken)
-    )
+    return AcceptedDraws(rate, bound, as_draws(problem.model, packs, None, broken), (value, replicates))
 
 
 @pytree

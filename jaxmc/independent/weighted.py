@@ -15,7 +15,7 @@ from jaxmc.core.errors import happened, warn, whole_number
 from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
 from jaxmc.diagnostics.pareto import pareto_k, pareto_smooth
 from jaxmc.distributions.discrete import Categorical
-from jaxmc.estimate import Estimate
+from jaxmc.estimate import Advice, Estimate, reported
 from jaxmc.random.noise import Noise, seed
 
 NO_GRADIENT = (
@@ -62,7 +62,7 @@ class WeightedDraws:
     @property
     def log_normalizer(self) -> Estimate:
         """The log of the integral of the unnormalised density. It is differentiable."""
-        return self._checked(self._each(lambda one: one.source.log_normalizer(one.reliable)))
+        return reported(self._each(lambda one: Estimate.of(one.source.log_normalizer(), one.reliable, self._advice())))
 
     @standard_numerics()
     def expectation(
@@ -78,15 +78,18 @@ class WeightedDraws:
             if smooth:
                 smoothed = pareto_smooth(one._log_weights) + jax.nn.logsumexp(one._log_weights)
                 source = dataclasses.replace(source, log_weights=smoothed[:, None])
-            return source.expectation(f, one.reliable if self_normalize else ~source.broken, self_normalize)
+            return source.expectation(f, one.reliable if self_normalize else ~source.broken, advice, self_normalize)
 
-        hint = " For a rare event under a normalised target, pass self_normalize=False." if self_normalize else ""
-        return self._checked(self._each(estimate), hint)
+        advice = self._advice(
+            " For a rare event under a normalised target, pass self_normalize=False." * self_normalize
+        )
+        return reported(self._each(estimate))
 
     def resample(self, key: jax.Array, num_draws: int) -> PyTree:
         """Unweighted draws, picked with replacement in proportion to the weights."""
         key_bits, count = seed(key), whole_number("num_draws", num_draws)
-        self._checked(self)
+        if happened(~self.reliable):
+            warn(f"These draws are unreliable. {self.advice}")
         draws = self._each(lambda one: _resample(stopped(one.source), key_bits, count))
         return refuse_gradient(draws, (self.causes, influence(self.source.model)), NO_GRADIENT)
 
@@ -101,10 +104,11 @@ class WeightedDraws:
     def _each(self, fn: Callable[["WeightedDraws"], Any]) -> Any:
         return each_result(fn, self, self.reliable)
 
-    def _checked(self, result: Any, hint: str = "") -> Any:
-        if happened(~result.reliable):
-            warn(f"This result is unreliable. {self.advice}{hint}")
-        return result
+    def _advice(self, hint: str = "") -> Advice:
+        remedy = (
+            "Take more draws, or use importance_sample with a proposal that goes where f times the target is large."
+        )
+        return Advice(heavy_tail=remedy, few_hits=remedy, source=self.advice + hint)
 
 
 @compiled(static=(2,))

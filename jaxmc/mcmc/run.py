@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
-from jaxmc.averages import Draws
+from jaxmc.averages import Draws, unweighted_advice
 from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Past
 from jaxmc.convergence.findings import Finding, Findings, Kind
@@ -19,7 +19,7 @@ from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.devices import to_device, to_host
 from jaxmc.core.layout import Layout
 from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
-from jaxmc.estimate import Estimate
+from jaxmc.estimate import Estimate, Terms, Variation, reported
 from jaxmc.kernels.base import NO_GRADIENT, Kernel
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.storage import Moments, RunningMoments
@@ -33,6 +33,7 @@ _NO_SCORE = (
     "This run cannot be differentiated: its derivatives come from the joint log-density at the stored positions. "
     "Give sample the logdensity, leave out record=, and put the function into run.expectation(f)."
 )
+_ADVICE = unweighted_advice("The chains did not converge: run.problems says why.")
 
 
 @pytree
@@ -143,7 +144,8 @@ class Run:
         """The mean of `f(position)`, or of the position. It is differentiable to any order in the target and in `f`."""
         if self.job.streaming and f is None:
             return self.moments.mean
-        return self._each(lambda run: run._guarded(run._as_draws().expectation(f, run.converged)))
+        estimate = self._each(lambda run: run._guarded(run._as_draws().expectation(f, run.converged, _ADVICE)))
+        return reported(estimate, "source")
 
     @property
     def log_normalizer_change(self) -> jax.Array:
@@ -153,16 +155,22 @@ class Run:
     @property
     def log_normalizer_estimate(self) -> Estimate:
         """`log_normalizer_change` as an `Estimate`, to which `jaxmc.gradient` gives error bars."""
-        return self._each(lambda run: run._guarded(run._as_draws().log_normalizer(run.converged)))
+        return self._each(
+            lambda run: run._guarded(Estimate.of(run._as_draws().log_normalizer(), run.converged, _ADVICE))
+        )
 
     @property
     def moments(self) -> Moments:
         """The mean and variance that `record=jaxmc.moments(f)` kept."""
         if not self.job.streaming:
             raise ValueError("This run stored draws, not moments: use run.expectation(f).")
-        return self._each(
-            lambda run: run._guarded(_moments(run.store, run.job, run.job.layout, run.converged, run.num_draws))
+        record = self.job.record
+        kinds = (
+            () if record is None else tuple(Variation.REAL if varies else Variation.ANY for varies in record.varying)
         )
+        moments = self._each(lambda run: run._guarded(run._moments(run.job.layout, kinds)))
+        reported(moments.mean, "source")
+        return moments
 
     @property
     def problems(self) -> dict[str, str]:
@@ -185,11 +193,7 @@ class Run:
             notes.append(
                 f"Every chain started {names} at one value. To look for other modes, give init as a function of a key."
             )
-        kept = (
-            _moments(self.store, self.job, self.job.layout.real, self.converged, self.num_draws)
-            if self.job.streaming
-            else self.packs
-        )
+        kept = self._moments(self.job.layout.real) if self.job.streaming else self.packs
         modes = list_modes(self.job, self.kernel, self.mode_shares)
         return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes, modes)
 
@@ -232,6 +236,10 @@ class Run:
             self.packs, None, model, self.findings["broken"].found, self.job.layout, plan.replicates, plan.batches
         )
 
+    def _moments(self, layout: Layout, kinds: tuple[Variation, ...] = ()) -> Moments:
+        terms = _moment_terms(self.store, self.job, layout, self.num_draws)
+        return Moments(*(Estimate.of(x, self.converged, _ADVICE, kinds) for x in terms))
+
     def _guarded(self, result: Any) -> Any:
         return result if self._differentiable else refuse_gradient(result, self.causes, _NO_SCORE)
 
@@ -264,6 +272,6 @@ def _unpack(packs: tuple[jax.Array, ...], layout: Layout) -> PyTree:
     return layout.unpack(packs)
 
 
-@compiled(quick=True, static=(2, 4))
-def _moments(store: RunningMoments, job: Job, layout: Layout, reliable: jax.Array, num_draws: int) -> Moments:
-    return store.estimates(job, layout, num_draws, reliable)
+@compiled(quick=True, static=(2, 3))
+def _moment_terms(store: RunningMoments, job: Job, layout: Layout, num_draws: int) -> tuple[Terms, Terms]:
+    return store.terms(job, layout, num_draws)

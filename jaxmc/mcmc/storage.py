@@ -15,10 +15,11 @@ from jaxmc.core.layout import stack_rows
 from jaxmc.core.sums import Sum
 from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, is_key, matmul, pytree, where
-from jaxmc.estimate import Estimate
+from jaxmc.estimate import Estimate, Terms
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
+from jaxmc.reliability import as_parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,23 +122,26 @@ class RunningMoments:
             lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, batch, 0), old, where(whole, new, now)
         )
 
-    def estimates(self, job: Job, layout: Any, num_draws: int, reliable: jax.Array) -> Moments:
+    def terms(self, job: Job, layout: Any, num_draws: int) -> tuple[Terms, Terms]:
+        """Of the mean, and of the variance."""
         groups, used = job.plan.replicates, min(len(self.counts), num_draws)
         means, squares = (x.total[:used, :, : groups.num_chains] for x in (self.mean, self.squares))
         counts = self.counts[:used].astype(means.dtype)
         weights = jnp.outer(counts / counts.sum(), groups.sizes / groups.num_chains).ravel().astype(means.dtype)
 
-        def estimate(values: jax.Array) -> tuple[jax.Array, Estimate]:
+        def average(values: jax.Array) -> tuple[jax.Array, Terms]:
             origin = values[0, :, 0]
-            parts = jnp.moveaxis(groups.mean(values - origin[:, None]), 1, -1).reshape(len(weights), -1)
-            value = origin + matmul(weights, parts)
-            return value, Estimate.of(layout.split(value), layout.split(origin + parts), reliable)
+            offsets = values - origin[:, None]
+            replicates = jnp.moveaxis(groups.mean(offsets), 1, -1).reshape(len(weights), -1)
+            value, parts = (
+                origin + matmul(weights, replicates),
+                as_parts(offsets.swapaxes(0, 1), jnp.ones_like(offsets[:, 0])),
+            )
+            return value, Terms(*map(layout.split, (value, origin + replicates, parts)))
 
-        centre, mean = estimate(means)
-        parts = estimate(squares / counts[:, None, None] + (means - centre[:, None]) ** 2)[1]
-        # A complex number's variance is the sum of its parts'.
-        value, replicates = jax.tree.map(lambda x: x.real + x.imag, (parts.value, parts.replicates))
-        return Moments(mean, Estimate.of(value, replicates, reliable))
+        centre, mean = average(means)
+        variance = average(squares / counts[:, None, None] + (means - centre[:, None]) ** 2)[1]
+        return mean, jax.tree.map(lambda x: x.real + x.imag, variance)  # of a complex number, the sum of its parts'
 
 
 def check_memory(job: Job, num_draws: int, execution: Execution) -> None:
