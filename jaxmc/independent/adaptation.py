@@ -7,25 +7,26 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc.core.tiles import power_of_two
-from jaxmc.core.tree import pytree
+from jaxmc.core.tree import matmul, pytree
 from jaxmc.estimate import standard_error
-from jaxmc.independent.boxes import partition
+from jaxmc.independent.channels import CHUNKS, Channels
 from jaxmc.independent.integrand import Integrand
-from jaxmc.independent.peaks import Peaks, Search, find_peaks, height
+from jaxmc.independent.peaks import Peaks, Search, distinct, find_peaks, height
 from jaxmc.independent.points import sobol_block
-from jaxmc.independent.vegas import RUNGS, Map
+from jaxmc.independent.vegas import CELLS, RUNGS, Maps
 from jaxmc.random.noise import Noise
 
-CHUNKS = 32  # equal runs of a Sobol sequence, which are dealt among the boxes
-_MOST_BOXES, _ROUNDS = 16, 6
-_NEGLIGIBLE = 1e-9  # of a box's mass, in a bin
+_MOST_CHANNELS, _ROUNDS = 16, 6
+_REPLICATES = 8  # in a round, whose spread shows how well its maps did
+_NEGLIGIBLE = 1e-9  # of the mass, in one point's term
+_MARGIN = 0.3  # of the extent of the mass, which is added to each side of it
 
 
 class Budget(NamedTuple):
     """The sizes of an adaptation."""
 
     search: Search
-    boxes: int
+    channels: int
     bins: int
     points: int  # in a round
     cost: int  # in evaluations
@@ -33,99 +34,74 @@ class Budget(NamedTuple):
     @staticmethod
     def within(budget: int, dimension: int, most_points: int) -> "Budget":
         search = Search.within(budget, dimension)
-        boxes = min(max(search.starts, 1), _MOST_BOXES)
-        points = max(power_of_two(min(budget // 36, most_points)), CHUNKS)
-        probes = boxes * dimension * RUNGS + (4 * dimension + 1) * max(search.starts, 4)
-        bins = 128 if points < 4096 else 256
-        return Budget(search, boxes, bins, points, search.cost + probes + (_ROUNDS + 2) * points)
+        channels = min(max(search.starts, 1), _MOST_CHANNELS)
+        points = max(power_of_two(min(budget // 36, most_points)), _REPLICATES * CHUNKS)
+        probes = channels * dimension * RUNGS + (6 * dimension + 1) * max(search.starts, 4)
+        bins = 512 if dimension <= 64 else 2 * CELLS
+        return Budget(search, channels, bins, points, search.cost + probes + (_ROUNDS + 1) * points)
 
 
 @pytree
 class Adapted:
     peaks: Peaks
-    map: Map
-    box: jax.Array  # of each chunk
-    core: jax.Array  # on each axis of each box, the least and the greatest t that is near any mass
-    used: jax.Array  # or else no map does as well
-
-    @property
-    def safe(self) -> jax.Array:
-        """A typical point, at which the integrand's derivatives should be finite."""
-        return self.map.warp(jnp.full((len(self.map.edges), 1, 1), 0.4, self.core.dtype), self.box[:1]).x[:, 0]
-
-    @property
-    def shares(self) -> jax.Array:
-        """Of the points that go to each box."""
-        return jnp.mean(self.box == jnp.arange(self.map.edges.shape[1])[:, None], 1, dtype=self.core.dtype)
+    channels: Channels
+    core: jax.Array  # on each axis, the least and the greatest x that is near any mass
+    typical: jax.Array  # a point at which the integrand's derivatives should be finite
+    used: jax.Array  # or else even points do as well
 
 
 @compiled(quick=True, static=(2, 3))
 def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bool) -> Adapted:
     noise, dimension, dtype = Noise.of(key_bits, 1)["adapt"], integrand.dimension, integrand.lower.dtype
     peaks = find_peaks(noise["search"], integrand, budget.search)
-    boxes = partition(integrand, peaks, budget.boxes)
-    slots, size = jnp.arange(budget.boxes), budget.points
+    chosen, count = distinct(peaks, budget.channels)
+    maps = Maps(peaks.centres[:, chosen], peaks.widths[:, chosen], count, jnp.stack(integrand.reach))
+    maps = maps.profiled(lambda x: height(integrand, peaks.log_units, x), budget.bins)
 
-    def points(turn: jax.Array, replicates: int) -> jax.Array:
-        length = size // replicates
-        return sobol_block(noise.at(turn), dimension, replicates, length, jnp.int32(0), dtype, length)
-
-    def deal(weights: jax.Array) -> jax.Array:
-        """One chunk to each box, and the others by weight."""
-        weights = jnp.where(slots < boxes.count, jnp.nan_to_num(weights / weights.max()) + 1e-6, 0)
-        ends = jnp.minimum(slots + 1, boxes.count) + (CHUNKS - boxes.count) * jnp.cumsum(weights) / weights.sum()
-        return jnp.sum(jnp.round(ends) <= jnp.arange(CHUNKS)[:, None], 1, dtype=jnp.int32)
+    def points(turn: jax.Array) -> jax.Array:
+        length = budget.points // _REPLICATES
+        z = sobol_block(noise.at(turn), dimension, _REPLICATES, length, jnp.int32(0), dtype, length)
+        return z.reshape(dimension, _REPLICATES, CHUNKS, -1)
 
     def improve(turn: jax.Array, carry: Any) -> Any:
-        old, masses, core = carry
-        box = deal(masses**0.5)
-        z, member = points(turn, 1).reshape(dimension, CHUNKS, -1), (box == slots[:, None]).astype(dtype)
-        mapped = old.warp(z, box)
-        rows = jnp.abs(integrand.rows(mapped.x) * mapped.jacobians.prod(0)).astype(dtype) / member.sum(1)[box, None]
-        rows = jnp.where(jnp.isfinite(rows), rows, 0)
-        terms = jnp.nan_to_num(rows / rows.sum((1, 2), keepdims=True)).sum(0)  # every entry counts alike
-        found = member @ terms.sum(1)
-        terms = jnp.nan_to_num(terms / found[box, None])
-        sums = jnp.zeros((2, old.edges[..., 1:].size), dtype)
-        both = jnp.broadcast_to(jnp.stack([terms**2, jnp.ones_like(terms)])[:, None], (2, *z.shape))
-        squares, counts = sums.at[:, old.cells(z, box)].add(both).reshape(2, dimension, budget.boxes, -1)
-        matters = squares > _NEGLIGIBLE**2
-        low = jnp.min(old.edges[..., :-1], -1, where=matters, initial=jnp.inf)
-        high = jnp.max(old.edges[..., 1:], -1, where=matters, initial=-jnp.inf)
-        effective = jnp.nan_to_num(1 / (member @ jnp.sum(terms**2, 1)), posinf=0)
-        core = jnp.stack([jnp.minimum(core[0], low), jnp.maximum(core[1], high)])
-        return old.refined(squares, effective), masses / 2 + found, core
+        maps, masses, core, *_ = carry
+        channels, z = Channels.of(maps, masses**0.5), points(turn)
+        mapped, weight = channels.adapted(integrand, z, channels.dealt)
+        rows = _finite(integrand.rows(mapped.x) * weight).astype(dtype)
+        terms = _finite(jnp.abs(rows) / jnp.abs(rows).sum((1, 2, 3), keepdims=True)).sum(0)  # all entries count alike
+        x, matters = mapped.x.reshape(dimension, -1), terms.ravel() > _NEGLIGIBLE
+        core = jnp.minimum(core, jnp.min(jnp.stack([x, -x]), -1, where=matters, initial=jnp.inf))
+        member = (channels.dealt == jnp.arange(budget.channels)[:, None]).astype(dtype)
+        found = matmul(member, terms.sum((0, 2)))
+        squares = _finite(terms / found[channels.dealt, None]) ** 2
+        cells = jnp.zeros(dimension * budget.channels * CELLS, dtype)
+        cells = cells.at[maps.cells(z, channels.dealt)].add(jnp.broadcast_to(squares, z.shape))
+        maps = maps.refined(cells.reshape(dimension, -1, CELLS), _finite(1 / matmul(member, squares.sum((0, 2)))))
+        return maps, masses / 2 + found, core, x[:, terms.argmax(), None], rows.mean((2, 3))
 
-    first = Map.of(boxes, lambda x: height(integrand, peaks.log_units, x), budget.bins)
-    carry = first, jnp.zeros(budget.boxes, dtype), jnp.zeros((2, dimension, budget.boxes), dtype)
-    fitted, masses, core = jax.lax.fori_loop(0, _ROUNDS, improve, carry)
-    adapted = Adapted(
-        peaks, fitted, deal(masses**0.7), core + jnp.array([-0.3, 0.3], dtype)[:, None, None], jnp.array(True)
-    )
-    if not compare or size < 8 * CHUNKS:
-        return adapted
-    return Adapted(**vars(adapted) | {"used": _is_better(integrand, adapted, points(jnp.int32(_ROUNDS), 8))})
+    like = jnp.zeros((len(peaks.log_units), _REPLICATES), dtype)
+    carry = maps, jnp.zeros(budget.channels, dtype), jnp.full((2, dimension), jnp.inf, dtype), maps.centres[:, :1], like
+    maps, masses, core, typical, means = jax.lax.fori_loop(0, _ROUNDS, improve, carry)
+    low, high = core[0, :, None], -core[1, :, None]
+    core = jnp.stack([low, high]) + _MARGIN * jnp.stack([low - high, high - low])
+    used = _is_better(integrand, peaks, means, points(jnp.int32(_ROUNDS))) if compare else jnp.array(True)
+    return Adapted(peaks, Channels.of(maps, masses**0.7), core, typical, used)
 
 
-def _is_better(integrand: Integrand, adapted: Adapted, z: jax.Array) -> jax.Array:
-    """Whether the map beats even points on a trial, or they disagree with it or are too few to see some peak."""
-    mapped = adapted.map.warp(z.reshape(*z.shape[:2], CHUNKS, -1), adapted.box)
-    even, volume = integrand.place(z.reshape(len(z), -1))
-    x = jnp.stack([even, mapped.x.reshape(even.shape)], 1).reshape(len(z), 2, *z.shape[1:])
-    weights = jnp.stack([volume, (mapped.jacobians.prod(0) / adapted.shares[adapted.box, None]).ravel()])
-    terms = integrand.rows(x) * weights.reshape(x.shape[1:])
-    terms = jnp.where(jnp.isfinite(terms), terms, 0)
-    sizes = jnp.abs(terms).mean((2, 3)).max(1)
-    means = jnp.nan_to_num(terms.mean(-1) / sizes[:, None, None])
-    errors = standard_error(means.T)
-    disagree = jnp.abs(jnp.diff(means.mean(-1))[:, 0]) > 5 * errors.sum(0) + 1e-5
-    peaks = adapted.peaks
-    tall = peaks.heights - jax.nn.logsumexp(jnp.log(sizes / volume[0]) - peaks.log_units)
-    rare = jnp.minimum(jnp.log(2 * peaks.widths / integrand.scale), 0).sum(0) < -jnp.log(z[0].size / 4)
+def _is_better(integrand: Integrand, peaks: Peaks, adapted: jax.Array, z: jax.Array) -> jax.Array:
+    """Whether the `adapted` estimates beat those of even points, or these disagree or are too few to see some peak."""
+    x, volume = integrand.place(z.reshape(len(z), -1))
+    rows = _finite(integrand.rows(x)).reshape(*adapted.shape, -1)
+    sizes = jnp.abs(rows).mean((1, 2))
+    means = _finite(jnp.stack([rows.mean(-1), adapted / volume[0]]) / sizes[:, None])
+    errors = standard_error(jnp.moveaxis(means, -1, 0))
+    disagree = jnp.abs(means[0] - means[1]).mean(-1) > 10 * errors.sum(0) + 0.02
+    tall = peaks.heights > 1 + jax.nn.logsumexp(jnp.log(sizes) - peaks.log_units)
+    rare = jnp.minimum(jnp.log(2 * peaks.widths / integrand.scale), 0).sum(0) < jnp.log(4 / z[0].size)
     # Without a map the error falls faster than on this small trial.
-    return (
-        (errors[0].sum() > 1.5 * errors[1].sum())
-        | disagree.any()
-        | jnp.any(rare & (tall > 1))
-        | jnp.isinf(jnp.stack(integrand.limits)).any()
-    )
+    worse = errors[0].sum() > 1.5 * errors[1].sum()
+    return worse | disagree.any() | jnp.any(rare & tall) | jnp.isinf(jnp.stack(integrand.limits)).any()
+
+
+def _finite(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, 0)

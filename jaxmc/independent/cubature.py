@@ -13,15 +13,15 @@ from jaxmc.core.sums import Sum
 from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import PyTree, all_per_chain, nan_where
 from jaxmc.estimate import Terms
-from jaxmc.independent.adaptation import CHUNKS, Adapted
+from jaxmc.independent.adaptation import Adapted
+from jaxmc.independent.channels import CHUNKS, DEFENSIVE
 from jaxmc.independent.integrand import Integrand
-from jaxmc.independent.omitted import UNRESOLVED, cut_off, missed
+from jaxmc.independent.omitted import cut_off, may_be_pole, missed
 from jaxmc.independent.points import random_block, sobol_block
 from jaxmc.random.noise import Noise
 
-DEFENSIVE = 16  # adapted points for each unadapted one
 _MOST_OMITTED = 0.003  # of the integral of the absolute value. More than that is too much to extrapolate.
-_REMOTE = 7.0  # in t, beyond the mass: a thousand times as far out
+_REMOTE = 100.0  # times the extent of the mass
 
 
 class Stream(NamedTuple):
@@ -48,13 +48,9 @@ def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: 
         totals = _total(noise, integrand, stream, functools.partial(_unadapted, noise, integrand, law))
         omitted = [[jnp.zeros_like(total.size) for total in totals]] * 2
     else:
-        fewer = stream._replace(length=max(stream.length // DEFENSIVE, 1))
-        fewer = fewer._replace(size=min(stream.size, fewer.length))
-        share = fewer.length / stream.length
-        totals = _total(noise, integrand, stream, functools.partial(_through_map, integrand, adapted, share))
-        others = _total(
-            noise["defensive"], integrand, fewer, functools.partial(_beside_map, integrand, adapted, share), 1
-        )
+        fewer = stream._replace(length=stream.length // DEFENSIVE, size=min(stream.size, stream.length // DEFENSIVE))
+        totals = _total(noise, integrand, stream, functools.partial(_through_maps, integrand, adapted))
+        others = _total(noise["defensive"], integrand, fewer, functools.partial(_beside_maps, integrand, adapted), 1)
         totals = [
             _Totals(a.means + b.means, jnp.concatenate([a.parts, b.parts], -1), a.size + b.size)
             for a, b in zip(totals, others, strict=True)
@@ -126,9 +122,7 @@ def _unadapted(
     noise: Noise, integrand: Integrand, law: Any, block: Any, z: jax.Array, _: Any, weight: jax.Array
 ) -> PyTree:
     if law is None:
-        x, jacobian = integrand.place(z.reshape(len(z), -1))
-        first, last = stopped(integrand).reach
-        x += stopped(jnp.clip(x, first, last) - x)
+        x, jacobian = _evenly(integrand, z)
     else:
         (lower, upper), (x, sound) = integrand.limits, law.draw(noise.at(block))
         density, x = law.log_prob(x), x.reshape(len(z), -1)
@@ -138,58 +132,50 @@ def _unadapted(
     return integrand.at(x.reshape(z.shape), weight * jacobian.reshape(weight.shape))
 
 
-# Adapted and unadapted points are combined by the maximum heuristic (Veach and Guibas 1995): each place is left to the
-# kind that is denser there. So no weight is larger than an unadapted point's.
-
-
-def _through_map(
-    integrand: Integrand, adapted: Adapted, share: float, _: Any, z: jax.Array, chunk: jax.Array, weight: jax.Array
+def _through_maps(
+    integrand: Integrand, adapted: Adapted, _: Any, z: jax.Array, chunk: jax.Array, weight: jax.Array
 ) -> PyTree:
-    still, box = stopped(integrand), adapted.box[chunk]
+    still, channels = stopped(integrand), adapted.channels
 
-    def mapped() -> tuple[jax.Array, jax.Array, jax.Array]:
-        x, jacobians, spacing, t = adapted.map.warp(z, box)
-        shares, core = adapted.shares[box, None], adapted.core[:, :, None, box, None]
-        owned = share * spacing / shares <= still.spacing(x.reshape(len(x), -1)).reshape(weight.shape)
-        return x, jnp.where(owned, jacobians.prod(0) / shares, 0), _beyond(t, core)
+    def mapped() -> tuple[jax.Array, jax.Array]:
+        points, jacobian = channels.adapted(still, z, channels.dealt[chunk])
+        return points.x, jacobian
 
-    def even() -> tuple[jax.Array, jax.Array, jax.Array]:
-        x, jacobian = still.place(z.reshape(len(z), -1))
-        return jnp.clip(x, *still.reach).reshape(z.shape), jacobian.reshape(weight.shape), -jnp.ones_like(weight)
-
-    x, jacobian, beyond = jax.lax.cond(adapted.used, mapped, even)
-    return _terms(integrand, adapted, x, weight * jacobian, beyond)
+    x, jacobian = jax.lax.cond(adapted.used, mapped, lambda: _evenly(still, z))
+    return _terms(integrand, adapted, x, weight * jacobian)
 
 
-def _beside_map(
-    integrand: Integrand, adapted: Adapted, share: float, _: Any, z: jax.Array, __: Any, weight: jax.Array
-) -> PyTree:
+def _beside_maps(integrand: Integrand, adapted: Adapted, _: Any, z: jax.Array, __: Any, weight: jax.Array) -> PyTree:
     still = stopped(integrand)
-    x, jacobian = still.place(z.reshape(len(z), -1))
-    x = jnp.clip(x, *still.reach)
-    box, spacing, t = adapted.map.locate(x)
-    owned = adapted.used & ~(share * spacing / adapted.shares[box] <= still.spacing(x))
-    weights, beyond = jnp.where(owned, weight.ravel() * jacobian, 0), _beyond(t, adapted.core[..., box])
-    return _terms(integrand, adapted, x.reshape(z.shape), weights.reshape(weight.shape), beyond.reshape(weight.shape))
+    x, jacobian = _evenly(still, z)
+    return _terms(integrand, adapted, x, adapted.used * weight * jacobian * adapted.channels.unadapted_claim(still, x))
 
 
-def _beyond(t: jax.Array, core: jax.Array) -> jax.Array:
-    return jnp.maximum(core[0] - t, t - core[1]).max(0)
+def _evenly(integrand: Integrand, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, jacobian = integrand.place(z.reshape(len(z), -1))
+    x += stopped(jnp.clip(x, *stopped(integrand).reach) - x)
+    return x.reshape(z.shape), jacobian.reshape(z.shape[1:])
 
 
-def _terms(integrand: Integrand, adapted: Adapted, x: jax.Array, weight: jax.Array, beyond: jax.Array) -> PyTree:
-    """`weight` times the integrand, but 0 for an overflow `beyond` all mass, as of x^4 exp(-x), or right on a pole."""
-    boxes = adapted.map.boxes
-    has_pole = jnp.any(boxes.widths < UNRESOLVED * jnp.abs(boxes.centres))
-    values = stopped(integrand).values(x)
-    kept = jax.tree.map(
-        lambda y: (weight != 0) & (jnp.isfinite(y * weight) | ((beyond <= 0) & ~(has_pole & jnp.isinf(y)))), values
+def _terms(integrand: Integrand, adapted: Adapted, x: jax.Array, weight: jax.Array) -> PyTree:
+    """`weight` times the integrand, but 0 for an overflow beyond all mass, as of x^4 exp(-x), or right on a pole."""
+    still, maps, (low, high) = stopped(integrand), adapted.channels.maps, adapted.core[..., None, None]
+    has_pole, beyond = (
+        may_be_pole(still, maps.centres, maps.widths).any(),
+        (jnp.maximum(low - x, x - high) / (high - low)).max(0),
     )
+
+    def is_kept(y: jax.Array) -> jax.Array:
+        return (weight != 0) & (jnp.isfinite(y * weight) | ~((beyond > 0) | (has_pole & jnp.isinf(y))))
+
+    values = still.values(x)
+    kept = jax.tree.map(is_kept, values)
     terms = jax.tree.map(lambda y, keep: jnp.where(keep, y * weight, 0).astype(y.dtype), values, kept)
     # Derivatives come from a second evaluation, which keeps away from the places where they would be NaN.
-    axes = lambda y: tuple(range(y.ndim - weight.ndim))
-    sound = functools.reduce(jnp.logical_and, (keep.all(axes(keep)) for keep in jax.tree.leaves(kept)))
-    sound &= (beyond < _REMOTE) | functools.reduce(jnp.logical_or, (y.any(axes(y)) for y in jax.tree.leaves(terms)))
-    safe, stretch = integrand.follow(jnp.where(sound, x, adapted.safe.reshape(-1, 1, 1, 1)).reshape(len(x), -1))
+    all_kept, any_term = (
+        jnp.concatenate([y.reshape(-1, *weight.shape) for y in jax.tree.leaves(tree)]) for tree in (kept, terms)
+    )
+    sound = all_kept.all(0) & (any_term.any(0) | ~(beyond > _REMOTE))
+    safe, stretch = integrand.follow(jnp.where(sound, x, adapted.typical[..., None, None]).reshape(len(x), -1))
     live = integrand.at(safe.reshape(x.shape), jnp.where(sound, weight, 0) * stretch)
     return jax.tree.map(lambda y, moving: y + vanish(moving), terms, live)

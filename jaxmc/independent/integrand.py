@@ -101,10 +101,13 @@ class Integrand:
         return x, jnp.prod(jnp.where(below | above, above / v**2 + below / u**2, b - a), 0)
 
     def spacing(self, x: jax.Array) -> jax.Array:
-        """The Jacobian of `place`, roughly, as a function of the image."""
+        """The Jacobian of `place`, as a function of the image."""
         lower, upper = self.limits
-        origin = jnp.where(jnp.isfinite(lower), lower, jnp.where(jnp.isfinite(upper), upper, 0))
-        return jnp.prod(jnp.where(jnp.isfinite(upper - lower), upper - lower, (1 + jnp.abs(x - origin)) ** 2), 0)
+        if self.finite:
+            return jnp.prod(upper - lower)
+        one_end = (1 + jnp.minimum(x - lower, upper - x)) ** 2
+        open_ended = jnp.where(jnp.isinf(lower) & jnp.isinf(upper), x**2 + 4 + 2 * jnp.sqrt(x**2 + 4), one_end)
+        return jnp.prod(jnp.where(jnp.isfinite(upper - lower), upper - lower, open_ended), 0)
 
     def follow(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`x` and 1, with the derivatives of the points as the limits carry them along, and of the Jacobian."""

@@ -19,8 +19,9 @@ from jaxmc.core.tree import PyTree, nan_where
 from jaxmc.distributions.law import Law, is_distribution
 from jaxmc.estimate import Advice, Estimate, reported
 from jaxmc.independent import cubature
-from jaxmc.independent.adaptation import CHUNKS, Budget, adapt
-from jaxmc.independent.cubature import DEFENSIVE, Stream
+from jaxmc.independent.adaptation import Budget, adapt
+from jaxmc.independent.channels import CHUNKS, DEFENSIVE
+from jaxmc.independent.cubature import Stream
 from jaxmc.independent.integrand import Integrand
 from jaxmc.independent.points import MAX_SOBOL, random_block
 from jaxmc.random.noise import Noise, seed

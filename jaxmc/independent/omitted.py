@@ -1,8 +1,10 @@
 """The mass of an integrand that an adapted map's points cannot reach.
 
 Floats end short of a pole and of infinity. What lies beyond is found by taking the integrand there for a power. A peak
-that the search found counts too, if the points will hardly hit it or floats cannot resolve it.
+that the search found counts too, if the points will hardly hit it.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,70 +12,83 @@ import jax.numpy as jnp
 from jaxmc.core.derivatives import stopped
 from jaxmc.core.tree import PyTree
 from jaxmc.independent.adaptation import Adapted
+from jaxmc.independent.channels import DEFENSIVE
 from jaxmc.independent.integrand import Integrand
 from jaxmc.independent.points import random_block
 from jaxmc.random.noise import Noise
 
-UNRESOLVED = 3e-5  # of its centre: a peak that is narrower spans a few hundred float32s at most
 _RATIO = 16.0  # between the two distances from which a power is read
+_SHARP = 1e-3  # of its distance from 0, or of 1. A climb ends nearer than that to a pole.
 _LEAST_HITS = 5
 
 
+def may_be_pole(integrand: Integrand, centres: jax.Array, widths: jax.Array) -> jax.Array:
+    return widths < _SHARP * jnp.maximum(jnp.abs(centres), jnp.minimum(integrand.scale, 1))
+
+
 def cut_off(noise: Noise, integrand: Integrand, adapted: Adapted) -> PyTree:
-    """The mass beyond both ends of every axis, at a few of the map's points with one coordinate moved to the end."""
-    still, boxes = stopped(integrand), adapted.map.boxes
+    """The mass beyond both ends of every axis and at any pole, from a few of the map's points moved there."""
+    still, maps = stopped(integrand), adapted.channels.maps
     count = max(len(adapted.peaks.heights), 4)
-    box = jnp.arange(count, dtype=jnp.int32) % boxes.count
-    mapped = adapted.map.warp(random_block(noise, still.dimension, count, 1, jnp.int32(0), still.lower.dtype), box)
-    x, jacobians = mapped.x[..., 0], mapped.jacobians[..., 0]
-    # These are shaped (end, axis, point).
-    limits, faces = jnp.stack(still.limits), jnp.stack(boxes[:2])[..., box]
-    inward, infinite = jnp.array([1, -1], x.dtype)[:, None, None], jnp.isinf(limits)
+    channel, dtype = jnp.arange(count, dtype=jnp.int32) % maps.count, still.lower.dtype
+    mapped = maps.warp(random_block(noise, still.dimension, count, 1, jnp.int32(0), dtype)[:, None], channel)
+    x, jacobians = mapped.x[:, 0, :, 0], mapped.jacobians[:, 0, :, 0]
+    (lower, upper), centre, width = maps.ends[..., channel], maps.centres[:, channel], maps.widths[:, channel]
+
+    # These are shaped (place, axis, point), for three places: the lower end, the upper end, and the peak.
+    def places(*each: Any) -> jax.Array:
+        return jnp.stack([jnp.broadcast_to(y, x.shape) for y in each])
+
+    origin, infinite = places(*still.limits, centre), jnp.isinf(places(*still.limits, 0))
     stagger = 1 + jnp.arange(count, dtype=x.dtype) / count  # so that an oscillation is seen at several phases
-    distance = jnp.abs(faces - limits) + adapted.map.inset[..., box]
-    outer = jnp.where(infinite, faces / stagger, limits + inward * distance)
-    inner = jnp.clip(jnp.where(infinite, outer / _RATIO, limits + _RATIO * (outer - limits)), faces[0], faces[1])
-    distances = jnp.abs(jnp.stack([outer, inner]) - jnp.where(infinite, 0, limits))
-    others = jnp.prod(jacobians, 0) / jacobians / jnp.sum(box == box[:, None], 0)
-    weight = jnp.where(faces == jnp.stack(still.reach), distances[0] * others, 0)
+    inside = jnp.minimum(centre - lower, upper - centre) > 4 * _RATIO * width
+    has = places(True, True, inside & may_be_pole(still, centre, width))
+    outer = places(lower, upper, centre + 2 * width)
+    outer, origin = jnp.where(infinite, outer / stagger, outer), jnp.where(infinite, 0, origin)
+    inner = jnp.clip(origin + (outer - origin) * jnp.where(infinite, 1 / _RATIO, _RATIO), lower, upper)
+    distances = jnp.abs(jnp.stack([outer, inner]) - origin)
+    floats = places(
+        1, 1, jnp.finfo(dtype).eps * (jnp.abs(centre) + width) / (2 * width)
+    )  # the share of the distance that is cut off
+    others = jnp.prod(jacobians, 0) / jacobians / jnp.sum(channel == channel[:, None], 0)
+    weight = jnp.where(has, distances[0] * others * places(1, 1, 2), 0)
 
     def one_axis(axis: jax.Array) -> PyTree:
         chosen = (jnp.arange(len(x)) == axis)[:, None, None, None]
         points = jnp.where(chosen, jnp.stack([outer, inner])[:, :, axis], x[:, None, None])
-        pair, far = distances[:, :, axis], infinite[:, axis]
+        pair, far, share = distances[:, :, axis], infinite[:, axis], floats[:, axis]
+        at = points[:, 0, ..., None]
+        claimed = weight[:, axis] * adapted.channels.claim(still, at, maps.coordinate(at, channel), channel)[..., 0]
 
         def factor(y: jax.Array) -> jax.Array:
-            """At the outer point, what turns its value into the mass that is missing."""
-            logs = jnp.log(jnp.abs(y))
-            power = jnp.nan_to_num(
-                (logs[..., 1, :, :] - logs[..., 0, :, :]) / jnp.log(pair[1] / pair[0]), posinf=0, neginf=0
-            )
-            # Beside a finite limit, points that would fall nearer stand in for a power of 0.
-            decay = jnp.maximum(jnp.where(far, -1 - power, 1 + power), 1e-3)
-            return jnp.abs(1 / decay - ~far) * weight[:, axis]
+            """What turns the value at the outer point into the mass that is missing."""
+            power = jnp.log(jnp.abs(y[..., 1, :, :] / y[..., 0, :, :])) / jnp.log(pair[1] / pair[0])
+            power = jnp.where(jnp.isfinite(power), power, jnp.where(far, -2, 0))
+            decay = jnp.where(far, -1 - power, 1 + power)
+            peak = (decay < 0) & (share < 1 / _RATIO)  # a steep one that floats resolve, and no pole
+            # Points that would fall too near are moved, and so make up what a power of 0 would have there.
+            missing = jnp.abs(1 / jnp.maximum(decay, 1e-3) - ~far) * share ** jnp.maximum(decay, 0)
+            return jnp.where(peak, 0, missing * claimed)
 
         values = still.values(points)
-        return _weighed(
-            integrand,
-            points[:, 0],
-            jax.tree.map(lambda y: y[..., 0, :, :], values),
-            jax.tree.map(factor, values),
-            adapted.safe[..., None],
-        )
+        at_outer = jax.tree.map(lambda y: y[..., 0, :, :], values)
+        return _weighed(integrand, points[:, 0], at_outer, jax.tree.map(factor, values), adapted.typical[..., None])
 
     return jax.tree.map(lambda y: y.sum((0, -2, -1)), jax.lax.map(jax.checkpoint(one_axis), jnp.arange(len(x))))
 
 
 def missed(integrand: Integrand, adapted: Adapted, num_points: int) -> PyTree:
     """The mass of the heaviest peak that the points fail."""
-    peaks, still = adapted.peaks, stopped(integrand)
-    box, spacing, _ = adapted.map.locate(peaks.centres)
+    peaks, channels, still = adapted.peaks, adapted.channels, stopped(integrand)
     volumes = jnp.exp(peaks.log_volumes)
-    hits = float(num_points) * adapted.shares[box] * 2.0**still.dimension * volumes / spacing
-    failed = adapted.used & (hits < _LEAST_HITS)
+    unadapted = jnp.exp(jnp.log(2 * peaks.widths).sum(0) - jnp.log(still.spacing(peaks.centres))) * float(num_points)
+    hits = unadapted / DEFENSIVE / jnp.sqrt(channels.unadapted_claim(still, peaks.centres[:, None, None])[0, 0])
+    # If every climb found a new peak there may be more, which only unadapted points could come upon.
+    crowded = (channels.maps.count == len(volumes)) & (len(volumes) > 1)
+    failed = adapted.used & ((hits < _LEAST_HITS) | (crowded & (unadapted < _LEAST_HITS)))
     values = still.values(peaks.centres)
     factors = jax.tree.map(lambda y: jnp.broadcast_to(failed * volumes, y.shape), values)
-    return jax.tree.map(lambda y: y.max(-1), _weighed(integrand, peaks.centres, values, factors, adapted.safe))
+    return jax.tree.map(lambda y: y.max(-1), _weighed(integrand, peaks.centres, values, factors, adapted.typical))
 
 
 def _weighed(integrand: Integrand, x: jax.Array, values: PyTree, factors: PyTree, safe: jax.Array) -> PyTree:

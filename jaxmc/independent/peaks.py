@@ -15,9 +15,11 @@ from jaxmc.independent.integrand import NEAR, Integrand
 from jaxmc.independent.points import sobol_block, unsigned
 from jaxmc.random.noise import Noise
 
-_SHARE = 0.1  # of the evaluations go to the spread, and as many to the climbs
+_SHARE = 0.1  # of the evaluations go to the spread, and twice as many to the climbs
 _MOST_STARTS, _MOST_CANDIDATES = 32, 512
 _BISECTIONS = 7  # of a width's log, which leave it within a factor of 1.4
+_APART = 1.0  # in the sum of two peaks' widths, on some axis
+_NEGLIGIBLE = 40.0  # in log-mass. A pole's summit has very little of the mass around it.
 
 Height = Callable[[jax.Array], jax.Array]
 
@@ -34,9 +36,9 @@ class Search(NamedTuple):
     @staticmethod
     def within(budget: int, dimension: int) -> "Search":
         points = power_of_two(min(int(1.4 * _SHARE * budget), 2**17, max(2**23 // dimension, 64)))
-        candidates, steps = min(points // 4, _MOST_CANDIDATES), min(max(48 // dimension, 10), 24)
+        candidates, steps = min(points // 4, _MOST_CANDIDATES), min(max(40 // dimension, 8), 24)
         each = 2 * (2 * _BISECTIONS * dimension) + steps * (2 * dimension + 2)
-        starts = min(int(1.5 * _SHARE * budget) // each, _MOST_STARTS, candidates, 2**22 // dimension**2)
+        starts = min(int(2 * _SHARE * budget) // each, _MOST_STARTS, candidates, 2**22 // dimension**2)
         return Search(points, candidates, starts, steps, points + candidates + starts * each)
 
 
@@ -67,6 +69,18 @@ def find_peaks(noise: Noise, integrand: Integrand, search: Search) -> Peaks:
     measure = functools.partial(height, integrand, log_units)
     starts = _one_in_each_basin(measure, x[:, best], heights, integrand.scale, search.starts)
     return Peaks(*_climb(measure, integrand, x[:, best[starts]], heights[starts], search.steps), log_units)
+
+
+def distinct(peaks: Peaks, room: int) -> tuple[jax.Array, jax.Array]:
+    """One climb for each peak, from the heaviest, and how many of those `room` there are."""
+
+    def take(masses: jax.Array, _: None) -> Any:
+        best = masses.argmax()
+        gaps = jnp.abs(peaks.centres - peaks.centres[:, best, None]) / (peaks.widths + peaks.widths[:, best, None])
+        return jnp.where(gaps.max(0) > _APART, masses, -jnp.inf), (best, masses[best])
+
+    chosen, masses = jax.lax.scan(take, peaks.heights + peaks.log_volumes, length=room)[1]
+    return chosen, jnp.maximum(jnp.sum(masses > masses[0] - _NEGLIGIBLE, dtype=jnp.int32), 1)
 
 
 def _log_sizes(integrand: Integrand, x: jax.Array) -> jax.Array:
@@ -102,7 +116,10 @@ def _spread(noise: Noise, integrand: Integrand, count: int) -> tuple[jax.Array, 
 
 
 def _one_in_each_basin(measure: Height, x: jax.Array, heights: jax.Array, scale: jax.Array, count: int) -> jax.Array:
-    """Of points in order of height, first those that a valley parts from their nearest higher one (Ursem 1999)."""
+    """Of points in order of height, those that are far from any higher one (Preuss 2010), or across a valley from it.
+
+    Distance is the better guide in a cube. A valley has no scale, and so picks the last quarter.
+    """
     order, scaled = jnp.arange(len(heights)), x / scale
     distances = jax.lax.fori_loop(
         0,
@@ -110,9 +127,12 @@ def _one_in_each_basin(measure: Height, x: jax.Array, heights: jax.Array, scale:
         lambda i, total: total + jnp.abs(scaled[i, :, None] - scaled[i]),
         jnp.zeros((len(order),) * 2, x.dtype),
     )
-    nearest = jnp.argmin(jnp.where(order < order[:, None], distances, jnp.inf), 1)
-    valley = (measure(x / 2 + x[:, nearest] / 2) < heights - 0.01) | (order == 0)
-    return jax.lax.top_k((valley * len(order) - order).astype(jnp.float32), count)[1]
+    distances = jnp.where(order < order[:, None], distances, jnp.inf)
+    valley = measure(x / 2 + x[:, distances.argmin(1)] / 2) < heights - 0.01
+    scores = jnp.where(heights > -jnp.inf, distances.min(1) * (1 + valley) / (1 + order) ** 0.1, 0)
+    far = jax.lax.top_k(scores, count - count // 4)[1]
+    rest = jax.lax.top_k((valley * len(order) - order).astype(x.dtype).at[far].set(-jnp.inf), count // 4)[1]
+    return jnp.concatenate([far, rest])
 
 
 def _climb(
