@@ -11,8 +11,11 @@ import jax.numpy as jnp
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.alias import AliasTable, as_counts
 from jaxmc.distributions.base import Distribution, as_floats, supported, until_accepted
-from jaxmc.distributions.special import log_poisson
+from jaxmc.distributions.special import log_unit_gamma
 from jaxmc.random.noise import Noise
+
+# Uniforms are 6e-8 apart near 1, which is 2e-4 of a probability of exp(-8). A rarer failure is drawn from those near 0.
+_RARE = 8
 
 
 class ByLogits(Distribution):
@@ -55,7 +58,8 @@ class Bernoulli(ByLogits):
     @staticmethod
     def draw(noise: Noise, logits: jax.Array, no: jax.Array, yes: jax.Array) -> jax.Array:
         u = noise.uniform(logits.shape[:-1], logits.dtype)
-        return jnp.where(u * jnp.exp(-logits) < 1 - u, yes, no)
+        flip = logits > _RARE
+        return jnp.where((u * jnp.exp(jnp.where(flip, logits, -logits)) < 1 - u) != flip, yes, no)
 
     @staticmethod
     def density(x: jax.Array, logits: jax.Array, no: jax.Array, yes: jax.Array) -> jax.Array:
@@ -131,7 +135,7 @@ class Poisson(Distribution):
 
     @staticmethod
     def density(x: jax.Array, rate: jax.Array) -> jax.Array:
-        return supported((x >= 0) & (x == jnp.floor(x)), x, 0, lambda x: log_poisson(x, rate))
+        return supported((x >= 0) & (x < jnp.inf) & (x == jnp.floor(x)), x, 0, lambda x: log_unit_gamma(x + 1, rate))
 
 
 def _inversion(noise: Noise, rate: jax.Array) -> jax.Array:
@@ -157,7 +161,7 @@ def _transformed_rejection(noise: Noise, rate: jax.Array) -> jax.Array:
         edge = jnp.minimum(u, 1 - u)
         offset = jnp.floor((2 * a / edge + b) * (u - 0.5) + (rate - whole) + 0.43)
         hat = jnp.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b))
-        accepted = (whole + offset >= 0) & (hat <= log_poisson(jnp.maximum(whole + offset, 0), rate))
+        accepted = (whole + offset >= 0) & (hat <= log_unit_gamma(jnp.maximum(whole + offset, 0) + 1, rate))
         return jnp.where(accepted, whole.astype(jnp.int32) + offset.astype(jnp.int32), -1)
 
     return until_accepted(noise["large"], attempt, -1)

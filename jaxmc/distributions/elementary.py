@@ -1,6 +1,5 @@
 """Distributions that are one transformation of one uniform draw."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,9 +7,8 @@ import jax.numpy as jnp
 
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.base import Distribution, positive, supported
+from jaxmc.distributions.special import LOG_ROOT_TWO_PI, divide
 from jaxmc.random.noise import Noise
-
-LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 @pytree
@@ -35,7 +33,7 @@ class Normal(Distribution):
 
     @staticmethod
     def density(x: jax.Array, loc: jax.Array, scale: jax.Array) -> jax.Array:
-        return -0.5 * ((x - loc) / scale) ** 2 - jnp.log(scale) - LOG_ROOT_TWO_PI
+        return -0.5 * divide(x - loc, scale) ** 2 - jnp.log(scale) - LOG_ROOT_TWO_PI
 
 
 @pytree
@@ -77,7 +75,7 @@ class Exponential(Distribution):
 
     @staticmethod
     def draw(noise: Noise, rate: jax.Array) -> jax.Array:
-        return -jnp.log(noise.uniform(rate.shape[:-1], rate.dtype)) / rate
+        return divide(-jnp.log(noise.uniform(rate.shape[:-1], rate.dtype)), rate)
 
     @staticmethod
     def density(x: jax.Array, rate: jax.Array) -> jax.Array:

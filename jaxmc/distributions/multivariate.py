@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxmc.core.tree import matmul, pytree
 from jaxmc.distributions.base import Distribution, as_floats, positive
-from jaxmc.distributions.elementary import LOG_ROOT_TWO_PI
-from jaxmc.distributions.gamma import t_density, t_scale
+from jaxmc.distributions.gamma import t_density, t_draw
+from jaxmc.distributions.special import LOG_ROOT_TWO_PI
 from jaxmc.random.noise import Noise
 
 
@@ -37,8 +37,8 @@ class MultivariateNormal(Distribution):
 
     @staticmethod
     def density(x: jax.Array, loc: jax.Array, factor: jax.Array) -> jax.Array:
-        squared_distance, log_volume = _standardized(x - loc, factor)
-        return -0.5 * squared_distance - log_volume - loc.shape[-1] * LOG_ROOT_TWO_PI
+        z, log_volume = _standardized(x - loc, factor)
+        return -0.5 * jnp.sum(z**2, -1) - log_volume - loc.shape[-1] * LOG_ROOT_TWO_PI
 
 
 @pytree
@@ -65,12 +65,12 @@ class MultivariateStudentT(Distribution):
 
     @staticmethod
     def draw(noise: Noise, df: jax.Array, loc: jax.Array, factor: jax.Array) -> jax.Array:
-        return loc + _correlated(noise, factor) * t_scale(noise, df)[..., None, :]
+        return loc + t_draw(noise, df[..., None, :], _correlated(noise, factor))
 
     @staticmethod
     def density(x: jax.Array, df: jax.Array, loc: jax.Array, factor: jax.Array) -> jax.Array:
-        squared_distance, log_volume = _standardized(x - loc, factor)
-        return t_density(squared_distance, df, loc.shape[-1]) - log_volume
+        z, log_volume = _standardized(x - loc, factor)
+        return t_density(z, df) - log_volume
 
 
 def _factored(loc: jax.Array, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -91,4 +91,4 @@ def _correlated(noise: Noise, factor: jax.Array) -> jax.Array:
 
 def _standardized(offset: jax.Array, factor: jax.Array) -> tuple[jax.Array, jax.Array]:
     solve = jnp.vectorize(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True), signature="(n,n),(n)->(n)")
-    return jnp.sum(solve(factor, offset) ** 2, -1), jnp.log(jnp.diagonal(factor, 0, -2, -1)).sum(-1)
+    return solve(factor, offset), jnp.log(jnp.diagonal(factor, 0, -2, -1)).sum(-1)

@@ -1,23 +1,48 @@
-"""Functions that the gamma and Poisson families need at full precision for large parameters."""
+"""Functions that the families need at full precision for extreme parameters."""
+
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from jaxmc.distributions.elementary import LOG_ROOT_TWO_PI
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_STIRLING = 10  # from here, five terms of Stirling's series are right to 2e-14
+_SERIES = 0.1  # up to this relative distance from the mode, each term of the deviance's series adds a digit
+_MODERATE = 1e18  # about the largest number whose square float32 holds
 
 
-def log_poisson(count: jax.Array, rate: jax.Array) -> jax.Array:
-    """count log(rate) - rate - log(count!), for real count >= 0, without the cancellation of its large terms.
+@jax.custom_jvp
+def divide(x: Any, scale: jax.Array) -> jax.Array:
+    """x / scale. The derivative of a plain division squares `scale`, and so overflows or underflows much sooner."""
+    return x / scale
 
-    This is the saddle-point form of Loader (2000).
+
+divide.defjvps(
+    lambda tangent, _, x, scale: tangent / scale,
+    lambda tangent, ratio, x, scale: -(ratio * tangent) / scale,
+)
+
+
+def log_unit_gamma(shape: jax.Array, x: jax.Array, factor: Any = 1.0, reciprocal: bool = False) -> jax.Array:
+    """(shape - 1) log y - y - log Gamma(shape), at y = factor * x, or with `reciprocal` at y = factor / x.
+
+    It holds where y itself underflows. For a large shape the terms would cancel, so it takes the saddle-point form of
+    Loader (2000).
     """
-    large = count >= 10
-    k, small = jnp.where(large, count, 10), jnp.where(large, 1, count)
-    near = jnp.abs(rate - k) < k / 2
-    log_rate = jnp.log(jnp.where((count == 0) & (rate == 0), 1, rate))
-    log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, rate - k, 0) / k), log_rate - jnp.log(k))
-    r = 1 / k**2
+    large = shape - 1 >= _STIRLING
+    k, small = jnp.where(large, shape - 1, 1), jnp.where(large, 1, shape)
+    y = divide(factor, x) if reciprocal else factor * x
+    moderate = (y > 1 / _MODERATE) & (y < _MODERATE)
+    log_part = jnp.log(jnp.where(moderate, y / k, jnp.where((shape == 1) & (x == 0), 1, x)))
+    log_ratio = jnp.where(moderate, log_part, (-log_part if reciprocal else log_part) + jnp.log(factor) - jnp.log(k))
+
+    near = jnp.abs(y - k) < _SERIES * k
+    t = jnp.where(near, y - k, 0) / k
+    series = sum(t**j * ((-1) ** j / j) for j in range(2, jnp.finfo(t.dtype).precision + 3))
+    deviance = jnp.where(near, k * series, y - k - k * log_ratio)
+    r = (1 / k) ** 2
     stirling = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / k
-    saddle = k * log_ratio - (rate - k) - 0.5 * jnp.log(k) - LOG_ROOT_TWO_PI - stirling
-    return jnp.where(large, saddle, small * log_rate - rate - gammaln(small + 1))
+    saddle = -deviance - (0.5 * jnp.log(k) + LOG_ROOT_TWO_PI + stirling)
+    return jnp.where(large, saddle, (small - 1) * log_ratio - y - gammaln(small))

@@ -12,6 +12,8 @@ from jaxmc._backend.settings import standard_numerics
 from jaxmc.distributions.base import until_accepted
 from jaxmc.random.noise import Noise
 
+_ASYMPTOTIC = -0.4  # from this power of epsilon, a shape's expansion errs less than rounding does in the quadrature
+
 
 def standard_gamma(noise: Noise, shape: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A draw as x exp(boost), since a small shape would underflow. Below 1, Gamma(a) = Gamma(a + 1) U^(1/a)."""
@@ -20,11 +22,6 @@ def standard_gamma(noise: Noise, shape: jax.Array) -> tuple[jax.Array, jax.Array
     x = _marsaglia_tsang(noise["gamma"], jax.lax.stop_gradient(raised))
     boost = jnp.log(noise["boost"].uniform(shape.shape[:-1], shape.dtype)) / shape
     return _implicit(jnp.broadcast_to(raised, x.shape), x), jnp.where(small, boost, 0)
-
-
-def log_standard_gamma(noise: Noise, shape: jax.Array) -> jax.Array:
-    x, boost = standard_gamma(noise, shape)
-    return jnp.log(x) + boost
 
 
 def _marsaglia_tsang(noise: Noise, shape: jax.Array) -> jax.Array:
@@ -74,7 +71,15 @@ _implicit_identity.defjvp(lambda primals, tangents: (_implicit_identity(*primals
 
 
 def _velocity(a: jax.Array, x: jax.Array) -> jax.Array:
-    """-(dF/da) / p at x, for a >= 1, by quadrature in log x over the nearer tail: itself differentiable."""
+    """-(dF/da) / p at x, for a >= 1: itself differentiable. For large a, from the Cornish-Fisher expansion of x."""
+    large = a > jnp.finfo(a.dtype).eps ** _ASYMPTOTIC
+    excess = (x - a) / a
+    expansion = 1 + excess * (1 / 2 - excess * (1 / 6 - excess / 12)) + (1 - excess / 2) / (6 * a)
+    return jnp.where(large, expansion, _quadrature(jnp.where(large, 1, a), jnp.where(large, 1, x)))
+
+
+def _quadrature(a: jax.Array, x: jax.Array) -> jax.Array:
+    """`_velocity`, as an integral in log x over the nearer tail."""
     side = jnp.where(x > a, 1, -1).astype(x.dtype)
     curved = 20 / x + jnp.sqrt(40 / x)
     reach = jax.lax.stop_gradient(jnp.minimum(jnp.where(x > a, jnp.log1p(curved), curved), 20 / jnp.abs(x - a)))

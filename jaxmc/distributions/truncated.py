@@ -1,17 +1,24 @@
-"""The truncated normal distribution, by inversion in log space, so that it is right far in the tails."""
+"""The truncated normal distribution, by inversion.
 
-from typing import Any
+A range that is narrow, or far in a tail, is measured from its nearer bound and not from `loc`, which would cancel.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import log_ndtr, ndtri
+from jax.scipy.special import ndtr, ndtri
 
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.base import Distribution, positive, supported
-from jaxmc.distributions.elementary import LOG_ROOT_TWO_PI, Normal, clamp
+from jaxmc.distributions.elementary import clamp
+from jaxmc.distributions.special import LOG_ROOT_TWO_PI, divide
 from jaxmc.random.noise import Noise
 
-_FAR = 1e15  # stands in for an infinite bound
+_DEPTH = 10  # of the continued fraction for the hazard
+_TAIL = {32: 4, 64: 12}  # by a float's bits: the standard deviations from which that depth is exact to rounding
+_ENDLESS = 40  # a range that goes on for this many lengths of decay has all its mass, to within exp(-40)
+_NARROW = 0.3  # the power of epsilon at which a linear density errs as little as a difference of CDFs
 
 
 @pytree
@@ -34,51 +41,99 @@ class TruncatedNormal(Distribution):
 
     @staticmethod
     def draw(noise: Noise, loc: jax.Array, scale: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-        sign, a, b, narrow = _standardized(loc, scale, low, high)
-        u = noise.uniform(loc.shape[:-1], loc.dtype)
-        log_a, log_b = _log_cdf(a), _log_cdf(b)
-        z = _log_quantile(log_b + jnp.log(u + (1 - u) * jnp.exp(log_a - log_b)))
-        width = jnp.where(narrow, b - a, 0)
-        tilted = a + width * (u + width * (a + b) / 4 * u * (u - 1))  # where the density is all but linear
-        return clamp(loc + scale * sign * jnp.where(narrow, tilted, z), low, high)
+        r = _Range.of(loc, scale, low, high)
+        u = noise.uniform(loc.shape[:-1], loc.dtype)  # the share of the mass that is further from the nearer bound
+        central = -ndtri(jnp.minimum(r.beyond + u * r.mass, 1 - jnp.finfo(u.dtype).epsneg))
+        tail = _tail_quantile(-jnp.log(u + (1 - u) * jnp.exp(-r.hazard)), r.inverse**2) * r.inverse
+        linear = r.width * (1 - u) * (1 - r.fall / 2 * u)
+        offset = jnp.where(r.narrow, linear, scale * jnp.where(r.far, tail, central))
+        return clamp(r.origin + r.sign * offset, low, high)
 
     @staticmethod
     def density(x: jax.Array, loc: jax.Array, scale: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-        _, a, b, narrow = _standardized(loc, scale, low, high)
-        log_a, log_b = _log_cdf(a), _log_cdf(b)
-        wide = log_b + jnp.log(-jnp.expm1(jnp.where(narrow, -1, log_a - log_b)))
-        log_mass = jnp.where(narrow, jnp.log(b - a) - (a + b) ** 2 / 8 - LOG_ROOT_TWO_PI, wide)
-        return supported((x >= low) & (x <= high), x, loc, lambda x: Normal.density(x, loc, scale) - log_mass)
+        r = _Range.of(loc, scale, low, high)
+        tail = jnp.log(r.inverse) + jnp.log(-jnp.expm1(-r.hazard) / _relative_hazard(r.inverse**2))
+        wide = jnp.log(scale) + jnp.where(r.far, tail, jnp.log(r.mass) + LOG_ROOT_TWO_PI)
+        log_normalizer = jnp.where(r.narrow, jnp.log(r.width) - r.fall / 2, wide)
+
+        def inside(x: jax.Array) -> jax.Array:
+            most = jnp.finfo(x.dtype).max
+            t = clamp(r.sign * divide(x - r.origin, scale), -most, most)
+            return -r.start * t - t**2 / 2 - log_normalizer
+
+        return supported((x >= low) & (x <= high), x, r.origin, inside)
 
 
-def _standardized(loc: jax.Array, scale: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, ...]:
-    """The standard bounds, reflected so that they lean into the lower tail, where the CDF keeps its precision."""
+class _Range(NamedTuple):
+    """The range in each of three cases. The fields of the cases that do not apply hold harmless values."""
 
-    def standard(bound: jax.Array) -> jax.Array:
-        far = jnp.abs(bound - loc) > _FAR * scale
-        return jnp.where(far, jnp.sign(bound - loc) * _FAR, (jnp.where(far, loc, bound) - loc) / scale)
+    sign: jax.Array  # the direction from the nearer bound to the other
+    origin: jax.Array  # the nearer bound if the range is narrow or far, and otherwise `loc`
+    start: jax.Array  # the standard deviations from `loc` to `origin`
+    narrow: jax.Array
+    width: jax.Array
+    fall: jax.Array  # of the log-density across the width
+    far: jax.Array
+    inverse: jax.Array  # 1 / start
+    hazard: jax.Array  # cumulated across the range
+    beyond: jax.Array  # in the central case, the normal's mass past the further bound
+    mass: jax.Array
 
-    a, b = standard(low), standard(high)
-    flip = a + b > 0
-    narrow = (b - a) * (1 + jnp.abs(a + b) / 2) < jnp.finfo(a.dtype).eps ** 0.3
-    return jnp.where(flip, -1, 1).astype(a.dtype), jnp.where(flip, -b, a), jnp.where(flip, -a, b), narrow
+    @staticmethod
+    def of(loc: jax.Array, scale: jax.Array, low: jax.Array, high: jax.Array) -> "_Range":
+        limits, rising = jnp.finfo(loc.dtype), loc - low < high - loc
+        sign, nearer = jnp.where(rising, 1, -1).astype(loc.dtype), jnp.where(rising, low, high)
+
+        def standard(length: jax.Array, least: Any, most: Any) -> jax.Array:
+            """In standard deviations and clipped, with a finite derivative even if `length` is infinite."""
+            rough = jax.lax.stop_gradient(length / scale)
+            within = (rough > least) & (rough < most)
+            return jnp.where(within, divide(jnp.where(within, length, 0), scale), jnp.clip(rough, least, most))
+
+        a = standard(sign * (nearer - loc), -_ENDLESS, 1 / limits.tiny)
+        far = a > _TAIL[limits.bits]
+        steepness = jnp.where(far, a, _TAIL[limits.bits])
+        w = standard(high - low, 0, jax.lax.stop_gradient(jnp.where(far, _ENDLESS / steepness, 2 * _ENDLESS)))
+        narrow = w * (1 + jnp.abs(a + w / 2)) < limits.eps**_NARROW
+        inverse, special = divide(1.0, steepness), narrow | far
+        hazard = _tail_hazard(jnp.where(far & ~narrow, w * steepness, 1), inverse**2)[0]
+        further = standard(sign * (jnp.where(rising, high, low) - loc), -_ENDLESS, _ENDLESS)
+        beyond = ndtr(-jnp.where(special, 1, further))
+        return _Range(
+            sign,
+            jnp.where(special, nearer, loc),
+            jnp.where(special, a, 0),
+            narrow,
+            jnp.where(narrow, high - low, 1),
+            jnp.where(narrow, w * (a + w / 2), 0),
+            far,
+            inverse,
+            hazard,
+            beyond,
+            ndtr(-jnp.where(special, 0, a)) - beyond,
+        )
 
 
-def _log_cdf(z: jax.Array) -> jax.Array:
-    """log_ndtr, by its asymptotic series far out, where its own derivative is a ratio of underflowing terms."""
-    far = z < -30
-    t = jnp.where(far, z, -30)
-    r = (1 / t) ** 2
-    series = -(t**2) / 2 - jnp.log(-t) - LOG_ROOT_TWO_PI + jnp.log1p(-r * (1 - 3 * r * (1 - 5 * r * (1 - 7 * r))))
-    return jnp.where(far, series, log_ndtr(jnp.clip(z, -31, 30)))
+def _relative_hazard(r: jax.Array) -> jax.Array:
+    """The normal's hazard at z over z, at r = 1 / z^2, by Laplace's continued fraction 1 + r / (1 + 2 r / (1 + ..."""
+    top, bottom = 1 + _DEPTH * r, 1
+    for level in range(_DEPTH - 1, 0, -1):
+        top, bottom = top + level * r * bottom, top
+    return top / bottom
 
 
-def _log_quantile(log_p: jax.Array) -> jax.Array:
-    """The z whose log-CDF is `log_p`. Where derivatives would overflow, by Newton's method."""
-    deep = log_p < -20
-    goal = jnp.where(deep, log_p, -20)
-    z = -jnp.sqrt(-2 * goal - jnp.log(-4 * jnp.pi * goal))
-    for _ in range(3):
-        z = z + (_log_cdf(z) - goal) / (z + 1 / z - 2 / z**3)
-    p = jnp.minimum(jnp.exp(jnp.where(deep, -1, log_p)), 1 - jnp.finfo(z.dtype).epsneg)
-    return jnp.where(deep, z, ndtri(p))
+def _tail_hazard(s: jax.Array, r: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The hazard cumulated from z to z + s / z, at r = 1 / z^2, and its slope in s."""
+    growth = 1 + r * s
+    slope = growth * _relative_hazard(r / growth**2)
+    return s * (1 + r * s / 2) + jnp.log(slope / _relative_hazard(r)), slope
+
+
+def _tail_quantile(hazard: jax.Array, r: jax.Array) -> jax.Array:
+    """The inverse of `_tail_hazard`, by Newton's method from the root of a quadratic that is right to 2%."""
+    first = _relative_hazard(r)
+    s = 2 * hazard / (first + jnp.sqrt(first**2 + 2 * r * hazard))
+    for _ in range(2):
+        found, slope = _tail_hazard(s, r)
+        s -= (found - hazard) / slope
+    return s
