@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import is_traced
+from jaxmc.algorithms.edges import exceeds_floats, find_start
 from jaxmc.algorithms.islands import ISLANDS, are_balanced, islands_of, resample
 from jaxmc.algorithms.missed_modes import Weighted, include_missed_modes
 from jaxmc.convergence.monitor import Monitored
@@ -32,6 +34,19 @@ _MAX_STAGES, _MAX_MOVES, _TRIAL_MOVES = 1000, 200, 24
 _KEPT = 0.6  # the effective share of the particles that each rise in temperature keeps
 _MEMORY = 0.25  # the correlation with their resampled selves at which particles have moved enough
 
+_IMBALANCED = (
+    "A few islands of particles dominate it, or they missed a mode that is hard to weigh: raise num_particles, or try "
+    "another kernel."
+)
+_BEYOND = (
+    "The posterior has mass that floats cannot hold, too near a bound, zero or infinity: use a prior with less mass "
+    "there, or write the model in the variable's logarithm or logit."
+)
+_PILED = (
+    "The prior's draws pile up where floats end: give each such variable a leaf of its own with a constraint, or if "
+    "other leaves are integers, write the model in its logarithm or logit."
+)
+
 
 @standard_numerics()
 def smc(
@@ -48,7 +63,8 @@ def smc(
 
     Each stage reweights, resamples, and moves by `kernel`, which is tuned as it goes, until the particles have
     forgotten their parents. They live on 16 islands that never exchange any, whose spread gives the error bars. A
-    search then looks for modes that they missed. The result's `log_normalizer` is the log-evidence.
+    search then looks for modes that they missed. The result's `log_normalizer` is the log-evidence. If the prior
+    has mass beyond what floats hold, as Gamma(0.001, 0.001) has, the particles start from a stand-in for it.
 
     >>> result = jaxmc.smc(key, lambda x: dist.Normal(x, 1.0).log_prob(2.0), dist.Normal(0.0, 1.0))
     >>> bool(abs(result.log_normalizer.value - dist.Normal(0.0, 2**0.5).log_prob(2.0)) < 0.1)
@@ -61,17 +77,16 @@ def smc(
     )
     space = make_space(law.layout.example(), constraints)
     trace_density(log_likelihood, law.layout.example(), args, "log_likelihood")
-    if not all(
-        jnp.issubdtype(space.layout.dtypes[i], jnp.floating)
-        for i in continuous_leaves(check_kernel(kernel, "kernel"), space.layout.numbered())
-    ):
+    continuous = continuous_leaves(check_kernel(kernel, "kernel"), space.layout.numbered())
+    if not all(jnp.issubdtype(space.layout.dtypes[i], jnp.floating) for i in continuous):
         raise TypeError(
             "The prior gives integers, but the kernel moves continuously. Pass kernel= with enumeration or metropolis."
         )
+    space, reference, piled = find_start(law, space, continuous, count)
     model = Model.of(lambda x, *args: law.density(x, None) + log_likelihood(x, *args), space, args)
     kernel = kernel.bind(Setting.of(model, args, count, nested=True))
-    (problem, kernel), key_bits = stopped((Problem(model, law), kernel)), seed(key)
-    particles, result, broken, coarse = _run(problem, kernel, key_bits, count)
+    (problem, kernel), key_bits = stopped((Problem(model, reference), kernel)), seed(key)
+    particles, result, broken, coarse, beyond = _run(problem, kernel, key_bits, count)
     if happened(coarse):
         raise ValueError(COARSE)
     if happened(broken):
@@ -81,13 +96,10 @@ def smc(
         )
     packs, log_weights, reliable = include_missed_modes(problem, particles, result, key_bits)
     source = as_draws(model, packs, log_weights, broken, islands_of(count))
-    return WeightedDraws(
-        reliable,
-        source,
-        influence(model),
-        "A few islands of particles dominate it, or they missed a mode that is hard to weigh: raise num_particles, or "
-        "try another kernel.",
-    )
+    causes = {_BEYOND: beyond, _PILED: piled, _IMBALANCED: ~reliable}
+    possible = [advice for advice, flag in causes.items() if is_traced(flag) or flag]
+    advice = " Or: ".join(possible) if is_traced(reliable) else next(iter(possible), _IMBALANCED)
+    return WeightedDraws(reliable & ~beyond & jnp.logical_not(piled), source, influence(model), advice)
 
 
 @pytree
@@ -102,7 +114,8 @@ class _Stage:
 @compiled(static=(3,))
 def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> Any:
     noise, islands, space = Noise.of(key_bits, count), islands_of(count), problem.model.space
-    monitored = Monitored(space, continuous_leaves(kernel, space.layout.numbered()))
+    continuous = continuous_leaves(kernel, space.layout.numbered())
+    monitored = Monitored(space, continuous)
 
     def move(stage: _Stage) -> tuple[Kernel, PyTree]:
         """The first stage only tunes the kernel, on copies of the prior draws."""
@@ -156,7 +169,8 @@ def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> A
     broken = ~done | coarse | ~sound.all() | ~jnp.isfinite(last.log_evidence.max())
     reliable = ~broken & are_balanced(last.log_evidence[islands.members])
     results = as_packs(problem.model, last.particles), last.log_evidence[islands.members][:, None]
-    return last.particles, Weighted(*nan_where(broken, results), reliable), broken, coarse
+    beyond = exceeds_floats(problem, last.particles, continuous)
+    return last.particles, Weighted(*nan_where(broken, results), reliable), broken, coarse, beyond
 
 
 def _standardized(rows: jax.Array) -> jax.Array:
