@@ -77,7 +77,7 @@ def find_start(prior: Law, space: Space, continuous: tuple[int, ...], count: int
     if not all(map(is_float, jax.tree.leaves(draws))) or not any(map(_has_edges, space.constraints)):
         return Start(space, prior, piles.any)
     fitted, unresolved = _fit(stopped(space), draws, piles)
-    return Start(space, Reference(*vars(prior).values(), space, *fitted), unresolved)
+    return Start(space, Reference(**vars(prior), space=space, **fitted), unresolved)
 
 
 def exceeds_floats(problem: Problem, particles: PyTree, continuous: tuple[int, ...]) -> jax.Array:
@@ -156,7 +156,7 @@ def _inferred(declared: Constraint | None, leaf: jax.Array, piled: jax.Array) ->
 
 
 @compiled(quick=True)
-def _fit(space: Space, draws: PyTree, piles: _Piles) -> tuple[tuple[jax.Array, ...], jax.Array]:
+def _fit(space: Space, draws: PyTree, piles: _Piles) -> tuple[dict[str, jax.Array], jax.Array]:
     """The fields that a `Reference` adds, and whether draws pile up in a prior that logistics cannot stand in for."""
     locs, scales, unresolved = [], [], jnp.array(False)
     for constraint, leaf, piled in zip(space.constraints, jax.tree.leaves(draws), piles.leaves, strict=True):
@@ -177,7 +177,7 @@ def _fit(space: Space, draws: PyTree, piles: _Piles) -> tuple[tuple[jax.Array, .
         scales.append(jnp.where(high > low, (high - low) / _SPAN, 1))
     piled = jnp.concatenate([leaf.reshape(2, -1) for leaf in piles.leaves], 1)
     loc, scale = (stack_rows(rows).astype(space.dtype) for rows in (locs, scales))
-    return (piles.any & ~unresolved, piled, loc, scale), unresolved
+    return {"replaced": piles.any & ~unresolved, "piled": piled, "loc": loc, "scale": scale}, unresolved
 
 
 def _mass_beyond(target: Target, particles: PyTree, piled: jax.Array) -> jax.Array:

@@ -29,7 +29,8 @@ def log_beta(concentration):
 
 def test_a_vague_gamma_prior_is_solved_unless_the_posterior_keeps_its_mass_near_zero():
     def smc(plateau, **options):
-        return jaxmc.smc(key(), precision, dist.Gamma(VAGUE, VAGUE), args=(np.float32(plateau),), **options)
+        prior, args = dist.Gamma(VAGUE, VAGUE), (np.float32(plateau),)
+        return jaxmc.smc(key(), precision, prior, kernel=jaxmc.random_walk(), args=args, **options)
 
     for result in (smc(-np.inf, constraints=constraints.positive), smc(-np.inf)):
         assert_covers(result.log_normalizer, GAMMA, 0.06)
@@ -40,6 +41,7 @@ def test_a_vague_gamma_prior_is_solved_unless_the_posterior_keeps_its_mass_near_
 
 
 CASES = {
+    "gamma": (precision, dist.Gamma(VAGUE, VAGUE), GAMMA),
     "inverse gamma": (lambda v: precision(1 / v), dist.InverseGamma(VAGUE, VAGUE), GAMMA),
     "NumPyro": (precision, numpyro.distributions.Gamma(VAGUE, VAGUE), GAMMA),
     "five gammas": (precision, dist.Gamma(np.full(5, VAGUE), VAGUE), 5 * GAMMA),
