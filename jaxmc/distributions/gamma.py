@@ -183,7 +183,7 @@ def _proportional(noise: Noise, concentration: jax.Array, axis: int) -> jax.Arra
 
 
 def _log_density_of_sum(total: jax.Array) -> jax.Array:
-    """A Dirichlet is independent gammas, given that they sum to 1. With `total` as their rate, no large terms cancel."""
+    """A Dirichlet is independent gammas, given that they sum to 1. At the rate `total`, no large terms cancel."""
     return log_unit_gamma(total, total) + jnp.log(total)
 
 

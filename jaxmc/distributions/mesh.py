@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 _START, _SPLITS, _ROUNDS = 2048, 128, 48
 _NEAR, _FAR = 1e-30, 1e17  # beyond 1e19, a square overflows in float32
+_PEAKS = 32  # of each round's splits, so that a density with countless peaks leaves most for its mass
+_RESOLVED = 1  # the second difference of a normal's log-density, at points a standard deviation apart
 Density = Callable[[jax.Array], jax.Array]
 
 
@@ -15,24 +17,30 @@ def find_knots(logdensity: Density, lower: jax.Array, upper: jax.Array) -> tuple
     """Sorted knots that span the range, and the log of the mass that they may get wrong.
 
     The first knots are spaced geometrically from each bound and from zero, and evenly between finite bounds. Each
-    round then halves the cells that may be furthest from linear.
+    round then halves the cells that may be furthest from linear, and those with a local maximum that is not resolved,
+    however low it seems.
     """
     knots = _first_knots(lower, upper)
     spare = jnp.zeros(_SPLITS * _ROUNDS, knots.dtype) + knots[-1]
     left, right = jnp.concatenate([knots[:-1], spare]), jnp.concatenate([knots[1:], spare])
-    urgency = jnp.concatenate([_assess(logdensity, knots[:-1], knots[1:])[0], jnp.full_like(spare, -jnp.inf)])
+
+    def priorities(left: jax.Array, right: jax.Array) -> jax.Array:
+        return jnp.stack(_assess(logdensity, left, right, knots)[:2])
+
+    first = jnp.pad(priorities(knots[:-1], knots[1:]), ((0, 0), (0, len(spare))), constant_values=-jnp.inf)
 
     def split(turn: jax.Array, cells: Any) -> Any:
-        left, right, urgency = cells
-        worst = jax.lax.top_k(urgency, _SPLITS)[1]
+        left, right, priority = cells
+        heights, peaks = jax.lax.top_k(priority[1], _PEAKS)
+        worst = jax.lax.top_k(priority[0].at[peaks].max(jnp.where(heights > -jnp.inf, jnp.inf, heights)), _SPLITS)[1]
         a, b = left[worst], right[worst]
         places = jnp.concatenate([worst, len(knots) - 1 + turn * _SPLITS + jnp.arange(_SPLITS)])
         a, b = jnp.concatenate([a, a + (b - a) / 2]), jnp.concatenate([a + (b - a) / 2, b])
-        return left.at[places].set(a), right.at[places].set(b), urgency.at[places].set(_assess(logdensity, a, b)[0])
+        return left.at[places].set(a), right.at[places].set(b), priority.at[:, places].set(priorities(a, b))
 
-    left = jax.lax.fori_loop(0, _ROUNDS, split, (left, right, urgency))[0]
+    left = jax.lax.fori_loop(0, _ROUNDS, split, (left, right, first))[0]
     knots = jnp.append(jnp.sort(left), knots[-1])
-    _, mass_error, shape_error = _assess(logdensity, knots[:-1], knots[1:])
+    *_, mass_error, shape_error = _assess(logdensity, knots[:-1], knots[1:], knots)
     return knots, jnp.logaddexp(jax.nn.logsumexp(mass_error), shape_error.max())
 
 
@@ -66,10 +74,12 @@ def _first_knots(lower: jax.Array, upper: jax.Array) -> jax.Array:
     return jnp.sort(jnp.clip(jnp.concatenate([jnp.stack([first, last]), *families]), first, last))
 
 
-def _assess(logdensity: Density, left: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The logs of each cell's urgency, of the error in its mass by Simpson's rule, and of that in its CDF."""
+def _assess(logdensity: Density, left: jax.Array, right: jax.Array, knots: jax.Array) -> tuple[jax.Array, ...]:
+    """Logs, for each cell: its urgency, its unresolved peak, the error in its mass by Simpson's rule and in its CDF."""
     width = right - left
-    logs = logdensity(left + width * jnp.linspace(0, 1, 5, dtype=left.dtype)[:, None])
+    points = left + width * (jnp.arange(-1, 6, dtype=left.dtype)[:, None] / 4)
+    wider = logdensity(jnp.clip(points, knots[0], knots[-1]))  # a point past each end shows a maximum at that end
+    before, logs, after = wider[:-2], wider[1:-1], wider[2:]
     top = logs.max(0)
     p = jnp.exp(logs - jnp.where(jnp.isfinite(top), top, 0))
     fine = (p[0] + 4 * p[1] + 2 * p[2] + 4 * p[3] + p[4]) / 12
@@ -77,7 +87,10 @@ def _assess(logdensity: Density, left: jax.Array, right: jax.Array) -> tuple[jax
     mass_error = size + jnp.log(jnp.abs(fine - (p[0] + 4 * p[2] + p[4]) / 6))
     shape_error = size + jnp.log(jnp.abs(fine - (p[0] + p[4]) / 2))
     # A concave log-density can hide a peak between the points, no higher than its second difference.
-    bend = jnp.nan_to_num(2 * logs[1:-1] - logs[:-2] - logs[2:], nan=0, posinf=0, neginf=0).max(0)
+    bends = 2 * logs - before - after
+    bend = jnp.nan_to_num(bends[1:-1], nan=0, posinf=0, neginf=0).max(0)
     urgency = jnp.logaddexp(mass_error, shape_error) + jnp.maximum(bend, 0)
+    peak = jnp.where((logs > before) & (logs > after) & (bends > _RESOLVED), logs, -jnp.inf).max(0)
     divisible = width > 2 * jnp.finfo(left.dtype).eps * jnp.maximum(jnp.abs(left), jnp.abs(right))
-    return jnp.where(divisible & ~jnp.isnan(urgency), urgency, -jnp.inf), mass_error, shape_error
+    urgency, peak = (jnp.where(divisible & ~jnp.isnan(x), x, -jnp.inf) for x in (urgency, peak))
+    return urgency, peak, mass_error, shape_error

@@ -72,7 +72,7 @@ class Tail:
 
     def hazard(self, x):
         t, mills = x / self.scale, lambda z: special.erfcx(z / 2**0.5)
-        return t * (self.start + t / 2) - np.log(mills(self.start + t) / mills(self.start))
+        return t * (self.start + t / 2) - special.xlogy(1, mills(self.start + t) / mills(self.start))
 
     def cdf(self, x):
         return np.expm1(-self.hazard(np.minimum(x, self.high))) / np.expm1(-self.hazard(self.high))

@@ -39,9 +39,13 @@ def test_finds_the_mass_and_states_its_accuracy(name):
     np.testing.assert_allclose(table.log_prob(points), oracle.logpdf(points), atol=2e-3)
 
 
-def test_two_modes():
-    table = dist.InverseCDF(lambda x: jnp.logaddexp(-((x + 30) ** 2), jnp.log(3.0) - (x - 80) ** 2), -INF, INF)
-    assert abs(table.cdf(0.0) - 0.25) < 1e-4
+def two_modes(x, centre, width):
+    return jnp.logaddexp(-(x**2), jnp.log(3 / width) - ((x - centre) / width) ** 2)
+
+
+def test_a_second_mode_is_found_even_if_the_first_knots_see_only_its_tail():
+    for centre, width in [(110.0, 1.0), (22.0, 0.002), (60.0, 0.002), (100.0, 0.002)]:
+        assert abs(dist.InverseCDF(two_modes, -INF, INF, args=(centre, width)).cdf(10.0) - 0.25) < 1e-3
 
 
 @pytest.mark.parametrize(
