@@ -12,7 +12,7 @@ from jaxmc import constraints
 from jaxmc import distributions as dist
 from tests.helpers import assert_covers, key
 
-pytestmark = pytest.mark.usefixtures("no_search_for_modes")
+pytestmark = pytest.mark.usefixtures("no_search_for_modes", "unoptimised")
 VAGUE, SHAPE, RATE = 1e-3, 4.0, 4.95  # the likelihood of a precision, from eight normal data
 GAMMA = VAGUE * np.log(VAGUE) - special.gammaln(VAGUE) + special.gammaln(SHAPE + VAGUE)
 GAMMA -= (SHAPE + VAGUE) * np.log(RATE + VAGUE)
