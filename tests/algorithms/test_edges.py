@@ -68,7 +68,7 @@ def test_other_vague_priors(name):
 @pytest.mark.exhaustive
 def test_a_traced_prior_needs_its_constraint():
     def smc(shape, supports):
-        return jaxmc.smc(key(), precision, dist.Gamma(shape, VAGUE), constraints=supports)
+        return jaxmc.smc(key(), precision, dist.Gamma(shape, VAGUE), kernel=jaxmc.random_walk(), constraints=supports)
 
     declared = jax.jit(lambda shape: smc(shape, constraints.positive))(VAGUE)
     assert_covers(declared.log_normalizer, GAMMA, 0.06)
