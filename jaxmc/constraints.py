@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.tracers import is_traced
+from jaxmc.core.precision import SHIFT, check_limits
 from jaxmc.core.space import Constraint
 from jaxmc.core.tree import pytree
 
@@ -203,6 +204,7 @@ def interval(lower: Any, upper: Any) -> Constraint:
     lower, upper = (bound if is_traced(bound) else np.asarray(bound, float) for bound in (lower, upper))
     if not is_traced((lower, upper)) and not np.all(lower < upper):
         raise ValueError(f"interval needs lower < upper, not {lower} and {upper}.")
+    check_limits(lower, upper, SHIFT)
     bounds = [None if not is_traced(bound) and np.isinf(bound).all() else bound for bound in (lower, upper)]
     if all(bound is None for bound in bounds) or any(
         np.isinf(b).any() for b in bounds if b is not None and not is_traced(b)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxmc._backend import jaxprs, terms
+from jaxmc._backend import jaxprs, literals, terms
 from jaxmc._backend.batching import evaluate_for_chains, with_chains
 from jaxmc._backend.fingerprint import describe, fingerprint, has_own_rules
 from jaxmc._backend.overflow import Bound, may_overflow
@@ -26,7 +26,7 @@ class Program:
     output: Any = dataclasses.field(compare=False, repr=False)  # a tree of shapes and dtypes
     code: Hashable = dataclasses.field(hash=False, repr=False)
     digest: int  # of the code, which would be slow to hash again and again
-    structures: Hashable  # of the inputs and the output
+    structures: tuple[Any, Any]  # of the inputs and the output
     width: int  # the elements in the largest array that is computed from the inputs
     primitives: frozenset[str]  # those of any derivative rules too
 
@@ -61,6 +61,27 @@ class Program:
         chains, (outputs, structure) = inputs[0].shape[-1], jax.tree.flatten(self.output)
         results = evaluate_for_chains(self.jaxpr, [(x, False) for x in data] + [(x, True) for x in inputs], chains)
         return structure.unflatten(with_chains(x, like.shape, chains) for x, like in zip(results, outputs, strict=True))
+
+    def inputs(self, num_data: int) -> Any:
+        """The tree of the inputs' shapes and dtypes."""
+        return self.structures[0].unflatten(self.jaxpr.in_avals[num_data:])
+
+    def values(self) -> list[Any]:
+        """The literals and constants that are part of the code."""
+        found: list[Any] = []
+
+        def note(value: Any) -> Any:
+            found.append(value)
+            return value
+
+        literals.edited(self.jaxpr, note)
+        return found
+
+    def edited(self, value: Callable[[Any], Any] = lambda x: x, conversion: Any = None) -> "Program":
+        """See `literals.edited`."""
+        jaxpr = literals.edited(self.jaxpr, value, conversion)
+        code = self.code if jaxpr is self.jaxpr else (fingerprint(jaxpr.jaxpr), self.code)
+        return dataclasses.replace(self, jaxpr=jaxpr, code=code, digest=hash(code))
 
     @property
     def has_loop(self) -> bool:

@@ -1,7 +1,8 @@
 """Telling whether a checkpoint was written by the same call.
 
 The key, settings, data and start are compared exactly. A function cannot be, across versions of JAX or
-jaxmc, so the model is compared by what it gives at the starts. Otherwise the traces of all functions are compared too.
+jaxmc, so the model, conditionals and proposals are compared by what they give at and near the starts. Otherwise the
+traces of all functions are compared too.
 """
 
 import dataclasses
@@ -13,14 +14,19 @@ import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.compiled import compiled
 from jaxmc.checkpoint.archive import Arrays
 from jaxmc.checkpoint.names import class_name, is_ours, named_leaves
 from jaxmc.core.devices import to_host
 from jaxmc.core.layout import Layout
+from jaxmc.core.probes import inputs_at
 from jaxmc.core.target import Model
-from jaxmc.core.traced import Traced, is_function, is_plain_int
+from jaxmc.core.traced import Traced, functions, is_function, is_plain_int, nodes
+from jaxmc.core.tree import is_float, is_key
+from jaxmc.distributions.law import Law
 from jaxmc.kernels.adaptive import Adaptive
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.combinator import Combinator, innermost
@@ -29,6 +35,8 @@ from jaxmc.kernels.stacked import Stacked, is_tunable
 # The fields of a kernel that its outline shows, besides Python floats.
 _OUTLINED = "name", "fixed", "num_steps", "max_depth", "packed_classes"
 _SETTINGS = "kernel's settings"  # the text that files from 0.4.0 lack
+_NEARBY = "probe nearby"  # an array that they lack
+_STEPS = 0.0, 0.03, -0.1, 0.3  # from the first start, relative to it: small enough to stay inside most supports
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +70,32 @@ def identify(call: Call) -> Arrays:
         _SETTINGS: _digest([repr(_settings(call.kernel))]),
         "complex args": repr([x for x in jax.tree.leaves(call.args) if type(x) is complex]),
     }
-    nodes = jax.tree.leaves((call.model, call.record, call.kernel, call.init), is_leaf=is_function)
-    traces = [x for f in filter(is_function, nodes) for x in (*f.constants, repr(_plain(f.program.code)))]
+    traced = functions((call.model, call.record, call.kernel, call.init))
+    traces = [x for f in traced for x in (*f.constants, repr(_plain(f.program.code)))]
     code = _digest(traces + [_bytecode(f.__code__) for f in _static_fields(call.kernel) if inspect.isfunction(f)])
     texts = {f"exact/{name}": text for name, text in exact.items()} | {"software": _software(), "trace": code}
-    return {name: np.array(text) for name, text in texts.items()} | {"probe": to_host(call.probe)}
+    probes = {"probe": call.probe, _NEARBY: _values_nearby(call.model, call.kernel, call.init)}
+    return {name: np.array(text) for name, text in texts.items()} | to_host(probes)
+
+
+@compiled(quick=True)
+def _values_nearby(model: Model, kernel: Kernel, init: Any) -> jax.Array:
+    """Of the log-density and the kernel's functions. The starts may all be one point that shows little."""
+    layout = model.space.layout
+    start = init(jnp.zeros(2, jnp.uint32)) if is_function(init) else init
+    start = jax.tree.map(lambda x, like: x[0] if x.ndim > like.ndim else x, start, layout.example())
+
+    def around(x: jax.Array) -> jax.Array:
+        steps = np.reshape(_STEPS, (-1,) + (1,) * x.ndim) * np.cos(np.arange(x.size)).reshape(x.shape)
+        if is_float(x):
+            return (x + steps * jnp.where(x == 0, 1, x)).astype(x.dtype)
+        return jnp.broadcast_to(x, steps.shape) if is_key(x) else (x + (steps > 0.1)).astype(x.dtype)
+
+    positions, laws = jax.tree.map(around, start), nodes(kernel, Law)
+    others = [f for f in functions((model, kernel)) if not any(f is g for g in functions(laws))]
+    pairs = [(law.density, law.layout) for law in laws] + [(f, None) for f in others]
+    values = [jax.lax.map(lambda x, f=f: f(*x), inputs_at(f, layout, positions, block)) for f, block in pairs]
+    return jnp.concatenate([x.ravel().astype(float) for x in jax.tree.leaves(values) if not is_key(x)] or [np.zeros(0)])
 
 
 def _arrays(leaves: Any) -> list[Any]:
@@ -90,8 +119,8 @@ def difference(saved: Arrays, now: Arrays, new_copies: bool) -> str | None:
     for name in saved:
         if name.startswith("exact/") and saved[name] != now.get(name):
             return name.removeprefix("exact/")
-    old, new = saved["probe"], now["probe"]
-    alike = old.shape == new.shape and np.allclose(old, new, 1e-4, 1e-5, equal_nan=True)
+    probes = [(saved[name], now[name]) for name in ("probe", _NEARBY) if name in saved]
+    alike = all(old.shape == new.shape and np.allclose(old, new, 1e-4, 1e-5, equal_nan=True) for old, new in probes)
     retraced = saved["software"] == now["software"] and saved["trace"] != now["trace"]
     return "model or data" if retraced or not alike else None
 

@@ -6,24 +6,32 @@ the function closes over into ordinary leaves, which can be differentiated and r
 """
 
 import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmc._backend.program import Program
+from jaxmc._backend.tracers import is_traced
+from jaxmc.core.devices import to_host
+from jaxmc.core.snapshot import Snapshot
 from jaxmc.core.tree import PyTree, is_inexact, pytree, static
+from jaxmc.core.variables import Opaque
+
+_taking_snapshots = contextvars.ContextVar("taking_snapshots", default=False)
 
 
 @pytree
-class Traced:
+class Traced(Opaque):
     constants: tuple[jax.Array, ...]  # what the function closes over
     args: tuple[jax.Array, ...]  # the numbers and arrays in the user's `args`
     program: Program = static()
     args_structure: Hashable = static()  # everything else in `args`, or None if the function takes none
     fixed_ints: bool = static()  # whether Python ints in `args` are part of the program, and not among the numbers
+    snapshot: Snapshot | None = static(default=None)  # if it is kept for later calls
 
     def __call__(self, *inputs: PyTree) -> Any:
         return self.program((*self.constants, *self.args), jax.tree.leaves(inputs))
@@ -97,8 +105,62 @@ def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None 
 def _trace(fn: Callable[..., Any], inputs: PyTree, args: tuple[Any, ...] | None, fixed_ints: bool) -> Traced:
     inputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)
     arrays, structure, rebuild = _split(args or (), fixed_ints)
-    program, constants = Program.of(lambda a, x: fn(*x, *rebuild(a)), arrays, inputs, _own)
-    return Traced(constants, arrays, program, None if args is None else structure, fixed_ints)
+    examples = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type) for x in arrays)
+
+    def program_of(arrays: tuple[Any, ...]) -> tuple[Program, tuple[jax.Array, ...]]:
+        with snapshots(False):  # of functions that `fn` itself has traced
+            return Program.of(lambda a, x: fn(*x, *rebuild(a)), arrays, inputs, _own)
+
+    def is_current() -> bool:
+        with jax.core.eval_context():
+            new, values = program_of(examples)
+            return new == program and all(
+                a.tobytes() == b.tobytes() for a, b in zip(to_host(values), to_host(constants), strict=True)
+            )
+
+    program, constants = program_of(arrays)
+    snapshot = Snapshot(fn, None if is_traced(constants) else is_current) if _taking_snapshots.get() else None
+    return Traced(constants, arrays, program, None if args is None else structure, fixed_ints, snapshot)
+
+
+@contextlib.contextmanager
+def snapshots(taken: bool = True) -> Iterator[None]:
+    """For tracing functions that later calls will use, and so must `check_current`."""
+    token = _taking_snapshots.set(taken)
+    try:
+        yield
+    finally:
+        _taking_snapshots.reset(token)
+
+
+def check_current(tree: PyTree) -> None:
+    """Refuse any function in `tree` that would now be traced otherwise, since something that it reads has changed."""
+    for function in functions(tree):
+        if function.snapshot is not None:
+            function.snapshot.check()
+
+
+def with_snapshots[T](tree: T, source: PyTree) -> T:
+    """`tree` with the snapshots of the `source` that it was made from. `jit` returns those of its first call."""
+    left = functions(source)
+
+    def restore(node: Any) -> Any:
+        if not is_function(node):
+            return node
+        original = next((f for f in left if f.program == node.program), node)
+        left.sort(key=lambda f: f is original)  # equal programs are paired in order
+        return dataclasses.replace(node, snapshot=original.snapshot)
+
+    return jax.tree.map(restore, tree, is_leaf=is_function) if left else tree
+
+
+def functions(tree: PyTree) -> list[Traced]:
+    return nodes(tree, Traced)
+
+
+def nodes[T](tree: PyTree, kind: type[T]) -> list[T]:
+    """The outermost nodes of that class."""
+    return [x for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind)) if isinstance(x, kind)]
 
 
 def is_function(node: Any) -> bool:
@@ -107,7 +169,8 @@ def is_function(node: Any) -> bool:
 
 
 def with_args(tree: PyTree, args: tuple[Any, ...]) -> PyTree:
-    """Hand new `args` to every traced function in `tree`."""
+    """Hand new `args` to every traced function in `tree`, which an earlier call made."""
+    check_current(tree)
     return jax.tree.map(lambda node: node.with_args(args) if is_function(node) else node, tree, is_leaf=is_function)
 
 
@@ -124,10 +187,11 @@ def _split(args: tuple[Any, ...], fixed_ints: bool) -> tuple[tuple[jax.Array, ..
     """Part the numbers and arrays in `args` from the rest, such as strings, flags and functions."""
     leaves, structure = jax.tree.flatten(args)
     numeric = [_is_input(leaf, fixed_ints) for leaf in leaves]
+    others = [None if used else leaf for leaf, used in zip(leaves, numeric, strict=True)]
 
     def rebuild(arrays: Any) -> Any:
         supply = iter(arrays)
-        return structure.unflatten(next(supply) if used else leaf for leaf, used in zip(leaves, numeric, strict=True))
+        return structure.unflatten(next(supply) if used else leaf for leaf, used in zip(others, numeric, strict=True))
 
     arrays = tuple(_own(leaf) for leaf, used in zip(leaves, numeric, strict=True) if used)
     rest = tuple(
@@ -152,9 +216,11 @@ def _own(value: Any) -> jax.Array:
     """`value` as a JAX array that no later change to a NumPy array can reach."""
     if isinstance(value, jax.Array):
         return value
-    owned = jax.device_put(value if isinstance(value, int | float | complex) else np.array(value))
+    with jax.core.eval_context(), np.errstate(over="ignore"):  # known even under `jit`, for `check_precision`
+        owned = jax.device_put(value if isinstance(value, int | float | complex) else np.array(value))
     if np.asarray(value).dtype.kind in "iu" and np.any(np.asarray(value).astype(owned.dtype) != value):
         raise ValueError(
-            f"An integer array does not fit in {owned.dtype}. Pass it as floats, or turn on jax_enable_x64."
+            f"An integer array does not fit in {owned.dtype}. Subtract an offset in NumPy first, pass it as floats, or "
+            "turn on jax_enable_x64."
         )
     return owned

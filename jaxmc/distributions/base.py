@@ -10,8 +10,10 @@ import numpy as np
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.derivatives import refuse_gradient, stopped
 from jaxmc.core.errors import happened, whole_number
+from jaxmc.core.precision import SHIFT, check_limits, check_location, may_be_rounded
 from jaxmc.core.tree import float_type, is_float
 from jaxmc.random.noise import Noise, Shape, seed
 
@@ -31,6 +33,7 @@ class Distribution:
 
     def parameters(self) -> tuple[jax.Array, ...]:
         """The fields as floats of one shape."""
+        self._check_precision()
         return tuple(jnp.broadcast_arrays(*as_floats(*vars(self).values())))
 
     @standard_numerics()
@@ -46,10 +49,28 @@ class Distribution:
     @standard_numerics()
     def log_prob(self, x: Any) -> jax.Array:
         """The log-density of each event in `x`: -inf outside the support, and NaN for invalid parameters."""
-        return _log_prob(self._arrays(), jnp.asarray(x))
+        return _log_prob(self._arrays(x), jnp.asarray(x))
 
-    def _arrays(self) -> "Distribution":
+    def _check_precision(self, x: Any = None) -> None:
+        """Refuse a location, bounds or points `x` that float32 would move by much of the distribution's width."""
+        fields: dict[str, Any] = vars(self)
+        if "low" in fields:  # with a loc, a bound that overflows is as good as none
+            check_limits(fields["low"], fields["high"], SHIFT, may_overflow="loc" in fields)
+        points = {name: fields.get(name) for name in ("loc", "low", "high")} | {"argument": x}
+        points = {name: point for name, point in points.items() if point is not None and may_be_rounded(point)}
+        if "loc" not in fields or not points or is_traced(fields):
+            return
+        loc, scale = np.asarray(fields["loc"], float), np.asarray(fields.get("scale", np.inf))
+        if (matrix := np.asarray(fields.get("covariance", fields.get("shape", 0)))).ndim >= 2:
+            scale = np.sqrt(np.abs(np.diagonal(matrix, 0, -2, -1)))
+        if np.any(np.abs(loc) * np.finfo(np.float32).eps > SHIFT * scale):
+            for name, point in points.items():
+                distance = np.abs(np.asarray(point, float) - loc)
+                check_location(f"the {name} of {type(self).__name__}", point, scale + distance)
+
+    def _arrays(self, x: Any = None) -> "Distribution":
         """With arrays in place of lists, which JAX would take for trees."""
+        self._check_precision(x)
         lists = {name: jnp.asarray(value) for name, value in vars(self).items() if isinstance(value, list | tuple)}
         return dataclasses.replace(self, **lists)  # type: ignore[type-var]
 

@@ -1,9 +1,10 @@
 """`sample` and `resume`: checking a call, and taking it through its stages to a `Run`."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,9 +19,12 @@ from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.devices import to_host
 from jaxmc.core.errors import happened, warn, whole_number
 from jaxmc.core.positions import make_space
+from jaxmc.core.precision import NUM_POINTS, check_precision, check_range
+from jaxmc.core.probes import inputs_at
 from jaxmc.core.target import Model
-from jaxmc.core.traced import as_args, with_args
+from jaxmc.core.traced import as_args, check_current, functions, nodes, snapshots, with_args, with_snapshots
 from jaxmc.core.tree import PyTree
+from jaxmc.distributions.law import Law
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, restart
 from jaxmc.kernels.hmc import hmc
 from jaxmc.kernels.jumping import may_jump, without_jumps
@@ -45,6 +49,15 @@ from jaxmc.random.noise import seed
 
 class _Default(int):
     """A default that `per_chain` may overrule."""
+
+
+class _Given(NamedTuple):
+    """The user's own objects, whose values nothing has rounded yet. None stands for one that an earlier call saw."""
+
+    logdensity: Any
+    record: Any
+    kernel: Any
+    args: Any
 
 
 @standard_numerics()
@@ -85,6 +98,7 @@ def sample(
     >>> run.draws.shape, bool(run.converged), round(float(run.expectation(jnp.sum).value))
     ((1024, 100, 2), True, 6)
     """
+    given = _Given(logdensity, record, kernel, args)
     key_bits, args, mesh = seed(key), as_args(args), as_mesh(devices)
     num_draws, thin = _length(num_draws, thin)
     num_warmup = None if num_warmup is None else whole_number("num_warmup", num_warmup, 0)
@@ -101,11 +115,10 @@ def sample(
     num_chains = starts.count or int(whole_number("num_chains", num_chains))
 
     # Trace the user's functions, and decide where the run executes. Only `live` keeps their derivatives.
-    model = Model.of(logdensity, make_space(starts.example(), constraints), args)
-    recorded, kernel = (
-        trace_record(record, model.space.layout.example()),
-        kernel.bind(Setting.of(model, args, padded(num_chains, mesh))),
-    )
+    with snapshots():
+        model = Model.of(logdensity, make_space(starts.example(), constraints), args)
+        recorded = trace_record(record, model.space.layout.example())
+        kernel = bound = kernel.bind(Setting.of(model, args, padded(num_chains, mesh)))
     execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
     plan = Plan.of(kernel, model.space, num_chains, mesh, num_warmup != 0, starts.count is not None)
     model = model.tiled_for(execution.platform, 1 if mesh is None else mesh.size)
@@ -124,7 +137,12 @@ def sample(
     with driving(job, key_bits, num_draws, execution, progress) as driver, checkpointing(checkpoint, driver) as attach:
         # Start
         times = warmup.timetable(kernel.traits(), num_warmup, max_warmup)
-        pilots, value, start_mass, broken = warmup.start(job, kernel, starts, key_bits, times, execution.traced)
+        try:
+            pilots, value, start_mass, broken = warmup.start(job, kernel, starts, key_bits, times, execution.traced)
+        except ValueError:
+            if model.density is not None:
+                check_range(model.density, logdensity, given.args)
+            raise
         broken |= audit(job.model, kernel, value, key_bits)
         attach(kernel, starts, value, stopped(args), sizes)
 
@@ -149,7 +167,7 @@ def sample(
         history = History(
             key_bits, past, np.int32(0), calibration, findings, thin, starts.undispersed, bool(standardize)
         )
-        return _draw_and_judge(driver, live, causes, chains, history)
+        return _draw_and_judge(driver, live, bound, given, causes, chains, history)
 
 
 @standard_numerics()
@@ -167,6 +185,7 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     if np.ndim(run.converged):
         raise ValueError("This Run came from vmap: resume it under jax.vmap too.")
     num_draws, _ = _length(num_draws, run.history.thin)
+    check_current((run.job, run.kernel))
     live, kernel = (run.job, run.kernel) if args is None else with_args((run.job, run.kernel), as_args(args))
     causes = influence((live, kernel, run.causes if args is None else None))
     job, kernel, state, history = stopped((live, kernel, run.state, run.history))
@@ -178,15 +197,20 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
         history = dataclasses.replace(history, warmup=history.warmup._replace(watched=0 * history.warmup.watched))
     with driving(job, history.key_bits, num_draws, execution, progress) as driver:
         state = state if args is None else _restart(job.model, kernel, state)
-        return _draw_and_judge(driver, live, causes, driver.allocate(kernel, state, history.calibration), history)
+        chains = driver.allocate(kernel, state, history.calibration)
+        given = None if args is None else _Given(None, None, None, args)
+        return _draw_and_judge(driver, live, kernel, given, causes, chains, history)
 
 
-def _draw_and_judge(driver: Driver, live: Job, causes: Any, chains: Chains, history: History) -> Run:
+def _draw_and_judge(
+    driver: Driver, live: Job, bound: Kernel, given: _Given | None, causes: Any, chains: Chains, history: History
+) -> Run:
     job, kernel, num_draws = driver.job, driver.kernel, driver.num_draws
     steps, (age, watched) = _known((history.steps, history.warmup))
     segment = Segment.for_draws(steps, num_draws, history.thin, job.plan.padded_chains)
     chains, packs = driver.draw(chains, segment)
     verdict, last = judge(job, kernel, chains, segment, Past(age + steps, watched))
+    rounded = given is not None and _check_precision(job, kernel, given, last, packs)
     if happened(verdict.findings["broken"].found):
         names = [name for name, part in chains.counts.innermost() if happened(part.invalid().any())]
         raise ValueError(
@@ -195,12 +219,32 @@ def _draw_and_judge(driver: Driver, live: Job, causes: Any, chains: Chains, hist
             "dtype or constraint."
         )
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
-    history = history.after(segment.length, audit(job.model, kernel, last, history.key_bits, chain_axis=0))
+    history = history.after(segment.length, audit(job.model, kernel, last, history.key_bits, chain_axis=0) | rounded)
     store = chains.moments if job.streaming else packs
+    kernel = with_snapshots(kernel, bound)
     run = Run.of(live, causes, kernel, chains.state, store, last, verdict, history, num_draws, driver.execution.device)
     if happened(~_known(run.converged)):
         warn("The chains did not converge. " + " ".join(run.problems.values()))
     return run
+
+
+def _check_precision(job: Job, kernel: Kernel, given: _Given, last: PyTree, packs: Any) -> Any:
+    """At the last positions, or if those are few, at the draws. With no joint, the conditionals stand for it."""
+    layout, found = job.model.space.layout, np.False_
+
+    def inputs(law: Law | None = None) -> tuple[PyTree, ...]:
+        few = job.plan.num_chains < NUM_POINTS and not job.streaming and job.record is None
+        positions = layout.unpack([pack.reshape(-1, pack.shape[-1]) for pack in packs]) if few else last
+        return (positions,) if law is None else inputs_at(law.density, layout, positions, law.layout)
+
+    if job.record is not None and given.record is not None:
+        found |= check_precision(job.record, given.record, (), inputs, "statistic")
+    if job.model.density is not None:
+        return found | check_precision(job.model.density, given.logdensity, given.args, inputs, "logdensity")
+    source = None if functions(given.kernel) else given.kernel
+    for law in nodes(kernel, Law):
+        found |= check_precision(law.density, source, given.args, functools.partial(inputs, law), "logdensity")
+    return found
 
 
 @compiled(quick=True)

@@ -12,7 +12,7 @@ import jaxmc
 from jaxmc.checkpoint import archive
 from jaxmc.extend import Info, Kernel, pytree, static
 from jaxmc.mcmc import progress
-from tests.helpers import ROOT, assert_same, finish, key, normal, quietly, spawn
+from tests.helpers import ROOT, assert_same, finish, key, normal, quietly, short, spawn
 
 
 def target(x, mean):
@@ -206,3 +206,20 @@ def test_a_kernel_that_differs_in_a_python_int_or_a_static_field_is_refused(kern
     assert_same(sample(tmp_path / "run", kernel=kernel(0), num_warmup=0).draws, first.draws)
     with pytest.raises(jaxmc.CheckpointError, match="kernel's settings"):
         sample(tmp_path / "run", kernel=kernel(1), num_warmup=0)
+
+
+@pytest.mark.parametrize("kind", ["conditional", pytest.param("move", marks=pytest.mark.exhaustive)])
+def test_under_another_version_a_changed_conditional_or_move_is_refused(kind, tmp_path, monkeypatch, unoptimised):
+    def run(slope):
+        kernels = {
+            "conditional": jaxmc.conditional(lambda x: jaxmc.distributions.Normal(slope * x, 1.0)),
+            "move": jaxmc.metropolis(lambda key, x: x + slope * jax.random.normal(key)),
+        }
+        joint = None if kind == "conditional" else lambda x: -(x**2)
+        return short(key(), joint, 0.0, kernels[kind], checkpoint=tmp_path / "run")
+
+    first = run(np.full((), 0.5))
+    monkeypatch.setattr("jaxmc.checkpoint.identity._software", lambda: "another")
+    np.testing.assert_array_equal(run(np.full((), 0.5)).draws, first.draws)
+    with pytest.raises(jaxmc.CheckpointError, match="model or data"):
+        run(np.full((), 0.6))
