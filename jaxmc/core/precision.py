@@ -125,7 +125,7 @@ def _suspects(function: Traced, fn: Any, args: tuple[Any, ...]) -> Iterator[_Sus
     values = function.args if fn is None else (*function.constants, *function.args, *function.program.values())
     integers, done = [], set()
     for value in values:
-        if is_traced(value) or not value.size or not getattr(value, "is_fully_addressable", True):
+        if not _is_known(value):
             continue
         if value.dtype in (np.int32, np.uint32):
             integers += _wide_integers(np.asarray(value), originals, on_device.get(id(value)))
@@ -136,6 +136,13 @@ def _suspects(function: Traced, fn: Any, args: tuple[Any, ...]) -> Iterator[_Sus
                 yield suspect
     if integers:
         yield _Suspect(" or ".join(dict.fromkeys(integers)), _with_moved_conversions)
+
+
+def _is_known(value: Any) -> bool:
+    """Whether it is an array whose entries this process can read."""
+    if isinstance(value, jax.Array):
+        return not is_traced(value) and value.is_fully_addressable and value.size > 0
+    return isinstance(value, np.ndarray) and value.size > 0
 
 
 def _wide_integers(value: np.ndarray, originals: list[tuple[str, np.ndarray]], name: str | None) -> list[str]:
@@ -201,7 +208,7 @@ def _next(value: Any, direction: Any) -> Any:
 
 def _replacing(old: np.ndarray, new: np.ndarray) -> Callable[[Traced], Traced]:
     def replace(value: Any) -> Any:
-        alike = not is_traced(value) and (value.shape, value.dtype) == (old.shape, old.dtype)
+        alike = _is_known(value) and (value.shape, value.dtype) == (old.shape, old.dtype)
         if not (alike and np.array_equal(value, old, equal_nan=True)):
             return value
         return new.item() if getattr(value, "weak_type", False) and not new.ndim else new
