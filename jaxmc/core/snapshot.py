@@ -28,8 +28,9 @@ class Snapshot(Opaque):
     def __hash__(self) -> int:
         return 0
 
-    def check(self) -> None:
-        changed = dict.fromkeys(variable.name for variable, old in self._states if _differs(variable, old))
+    def check(self, unchanged: set[Any]) -> None:
+        """Raise if the function is out of date. Checks at one time share `unchanged`, to read each array once."""
+        changed = dict.fromkeys(variable.name for variable, old in self._states if _differs(variable, old, unchanged))
         if not changed:
             return
         if self._again is not None:
@@ -45,11 +46,15 @@ class Snapshot(Opaque):
         )
 
 
-def _differs(variable: Variable, old: Any) -> bool:
+def _differs(variable: Variable, old: Any, unchanged: set[Any]) -> bool:
     try:
         value = variable.read()
     except (ValueError, LookupError, AttributeError):  # deleting it, to free its memory, leaves no other value to use
         return False
     if value is not variable.value and (old is None or as_numbers(value) is None):
         return not (type(value) is type(variable.value) and isinstance(value, SCALARS) and value == variable.value)
-    return checksum(value) != old
+    if (id(value), old) not in unchanged and checksum(value) != old:
+        return True
+    if value is variable.value:  # which is kept alive, so that no other object can take its id
+        unchanged.add((id(value), old))
+    return False

@@ -135,9 +135,10 @@ def snapshots(taken: bool = True) -> Iterator[None]:
 
 def check_current(tree: PyTree) -> None:
     """Refuse any function in `tree` that would now be traced otherwise, since something that it reads has changed."""
+    unchanged: set[Any] = set()
     for function in functions(tree):
         if function.snapshot is not None:
-            function.snapshot.check()
+            function.snapshot.check(unchanged)
 
 
 def with_snapshots[T](tree: T, source: PyTree) -> T:
