@@ -14,11 +14,12 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
-from jaxmc._backend.tracers import platform
+from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.groups import Groups
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
+from jaxmc.core.precision import Role, check_precision
 from jaxmc.core.target import Model
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, trace
@@ -59,6 +60,10 @@ class Draws:
         """Of chains that hold one draw each."""
         return self.layout.unpack([pack[..., 0, :] for pack in self.packs])
 
+    def rounded(self, function: Any, fn: Any, args: tuple[Any, ...], role: Role = "logdensity") -> Any:
+        """`check_precision` at some of the draws."""
+        return check_precision(function, fn, args, lambda: (_some_points(stopped(self)),), role)
+
     @standard_numerics()
     def expectation(
         self, f: Callable[[PyTree], PyTree] | None, sound: Any, advice: Advice, normalize: bool = True
@@ -67,6 +72,8 @@ class Draws:
         if not normalize:  # the weight of a hit is not known
             kinds = (Variation.ANY if kind is Variation.ANY else Variation.REAL for kind in kinds)
         terms, one_hit = _expectation(self, traced, self._tile(traced), normalize)
+        if is_traced(rounded := self.rounded(traced, f or as_float_tree, (), "statistic")):
+            terms = nan_where(rounded, terms)
         return Estimate.of(alarmed(terms, self._alarm(traced)), sound, advice, tuple(kinds), one_hit)
 
     @standard_numerics()
@@ -92,7 +99,7 @@ def unweighted_advice(source: str) -> Advice:
 
 
 def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tuple[Traced, Any]:
-    """A function to be averaged, or for None the position itself, with floats for results, and the `Variation` of each."""
+    """`f`, or for None the position itself, with floats for results, and the `Variation` of each of their leaves."""
     if not (f is None or callable(f)):
         raise TypeError(f"expectation takes a function of one position, not {type(f).__name__}.")
     dtypes = []

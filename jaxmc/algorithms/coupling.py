@@ -15,6 +15,7 @@ from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, warn, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.positions import make_space
+from jaxmc.core.precision import check_precision
 from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args
 from jaxmc.core.tree import PyTree, chains_first, nan_where, pytree
@@ -90,7 +91,7 @@ def couple(
     >>> bool(abs(pairs.estimate.value) < 4 * pairs.estimate.stderr)
     True
     """
-    key_bits, args = seed(key), as_args(args)
+    given, key_bits, args = args, seed(key), as_args(args)
     count, max_steps = whole_number("num_pairs", num_pairs, 16), whole_number("max_steps", max_steps)
     check_positive("tolerance", tolerance)
     starts = Starts.of(init, check_kernel(kernel, "kernel"), disperse=False)
@@ -116,7 +117,10 @@ def couple(
         raise ValueError(complaint(kernel, model.target(), pairs.behind, pairs.usable))
     if happened(pairs.invalid):
         raise ValueError("A conditional had no valid draw: its parameters were invalid or NaN.")
-    result = _conclude(pairs, audit(model, kernel, pairs.ahead, key_bits), tolerance, max_steps, kinds)
+    wrong = audit(model, kernel, pairs.ahead, key_bits)
+    if model.density is not None:
+        wrong |= check_precision(model.density, logdensity, given, lambda: (chains_first(pairs.ahead),), "logdensity")
+    result = _conclude(pairs, wrong, tolerance, max_steps, kinds)
     if happened(result.num_unmet > 0):
         warn(
             f"{result.num_unmet} of {count} pairs did not meet in {max_steps} steps, so the bound and the estimate are "

@@ -70,6 +70,7 @@ def smc(
     >>> bool(abs(result.log_normalizer.value - dist.Normal(0.0, 2**0.5).log_prob(2.0)) < 0.1)
     True
     """
+    given = args
     count, args, law = (
         whole_number("num_particles", num_particles, 4 * ISLANDS),
         as_args(args),
@@ -95,6 +96,8 @@ def smc(
             "likelihood. Check the log-likelihood for NaN and +inf, and that the prior covers its support."
         )
     packs, log_weights, reliable = include_missed_modes(problem, particles, result, key_bits)
+    rounded = as_draws(model, packs, log_weights, broken).rounded(model.density, (log_likelihood, prior), given)
+    broken, reliable = broken | rounded, reliable & ~rounded
     source = as_draws(model, packs, log_weights, broken, islands_of(count))
     causes = {_BEYOND: beyond, _PILED: piled, _IMBALANCED: ~reliable}
     possible = [advice for advice, flag in causes.items() if is_traced(flag) or flag]

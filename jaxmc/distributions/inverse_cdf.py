@@ -10,9 +10,11 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.errors import happened
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
+from jaxmc.core.precision import check_limits, check_precision
 from jaxmc.core.target import trace_density
 from jaxmc.core.traced import Traced, as_args
 from jaxmc.core.tree import nan_where, pytree
@@ -64,6 +66,7 @@ class InverseCDF:
         args: tuple[Any, ...] = (),
         tolerance: float = 1e-3,
     ) -> None:
+        check_limits(lower, upper)
         self.lower, self.upper = as_floats(lower, upper)
         if self.lower.shape or self.upper.shape or happened(~(self.lower < self.upper)):
             raise ValueError(f"InverseCDF needs scalar bounds with lower < upper, not {lower} and {upper}.")
@@ -77,6 +80,9 @@ class InverseCDF:
             )
 
         self._table = alarmed(_tabulate(*parts, *mesh), jump_alarm(_moved, parts, points))
+        rounded = check_precision(self._density, logdensity, args, lambda: (points(),), "logdensity")
+        if is_traced(rounded):
+            self._table = nan_where(rounded, self._table)
         if happened(~(self.error <= tolerance)):
             raise ValueError(_complaint(float(self.error), tolerance))
 

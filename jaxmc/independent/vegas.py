@@ -55,7 +55,7 @@ class Maps:
         return blank._rebinned(lambda k, old: jnp.exp(_TEMPER * matmul(logs[:, k], spreading)) * jnp.diff(old))
 
     def refined(self, squares: jax.Array, effective: jax.Array) -> "Maps":
-        """Given the sum of the squared terms in each of `CELLS`, from an `effective` number of points in each channel."""
+        """Given the sum of the squared terms in each cell, from an `effective` number of points in each channel."""
         place = jnp.arange(CELLS, dtype=self.edges.dtype)
         spreading = _interpolation(CELLS, (np.arange(self.bins) + 0.5) * CELLS / self.bins - 0.5).astype(place.dtype)
 
