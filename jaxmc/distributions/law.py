@@ -11,9 +11,13 @@ from jaxmc.core.layout import Layout
 from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, all_per_chain, finite_chains, float_type, is_float, is_key, pytree, static
 from jaxmc.distributions.base import Distribution
+from jaxmc.distributions.elementary import Normal
+from jaxmc.distributions.gamma import Dirichlet, StudentT
+from jaxmc.distributions.multivariate import MultivariateNormal, MultivariateStudentT
 from jaxmc.random.noise import Noise
 
 KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
+_EDGELESS = Normal, StudentT, MultivariateNormal, MultivariateStudentT, Dirichlet
 
 
 @pytree
@@ -62,6 +66,15 @@ class Law:
     def fixed(distribution: Any, name: str) -> "Law":
         """A distribution that depends on nothing."""
         return Law.of(lambda _: distribution, (None,), None, name)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.family.discrete if self.family else not any(map(is_float, jax.tree.leaves(self.source.output)))
+
+    @property
+    def may_have_edge(self) -> bool:
+        """Whether moving one entry of a draw could take it to the end of the support."""
+        return self.family not in _EDGELESS
 
     def draw(self, noise: Noise, given: PyTree = None, index: tuple[Any, ...] = ()) -> tuple[PyTree, jax.Array]:
         """A draw for each chain, and whether it is sound."""

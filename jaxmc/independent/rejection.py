@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import Draws
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, whole_number
@@ -87,7 +88,8 @@ def rejection_sample(
 
     f is exp(`logdensity(x, *args)`), and `log_bound` is log M. A bound that is seen to be too low is an error. With
     none, one is searched for, and sampling starts again if a proposal exceeds it. A job that would need more than
-    `max_proposals`, by default 10^8 and 1,000 for each draw, is refused as soon as that is clear.
+    `max_proposals`, by default 10^8 and 1,000 for each draw, is refused as soon as that is clear. So is a proposal
+    whose support leaves out part of the target.
 
     >>> jaxmc.rejection_sample(key, lambda x: -x**4, dist.Normal(), 1000).draws.shape
     (1000,)
@@ -118,6 +120,12 @@ def rejection_sample(
             f"would take over {limit:.2g} proposals. The bound is too loose, or the proposal misses the target or has "
             "lighter tails. Use a closer and heavier-tailed proposal, or jaxmc.sample, or raise max_proposals."
         )
+    if (uncovered := stopped(problem).uncovered(packs)) is not None:
+        if happened(uncovered.found):
+            raise ValueError(uncovered.message(problem.law.layout, "proposal"))
+        if is_traced(uncovered):
+            broken |= uncovered.found
+            packs, value, replicates = nan_where(broken, (packs, value, replicates))
     return AcceptedDraws(
         rate, bound, as_draws(problem.model, packs, None, broken), Estimate.of(value, replicates, ~broken)
     )

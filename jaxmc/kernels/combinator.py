@@ -66,11 +66,7 @@ class Combinator(Stateless):
         return self.with_children(child.freeze() for child in self.children)
 
     def audit(self, noise: Noise, target: Target, value: PyTree) -> Faults:
-        faults: Faults = {}
-        for i, child in enumerate(self.children):
-            for message, flag in audit(child, noise[i], target, value).items():
-                faults[message] = faults.get(message, False) | flag
-        return faults
+        return merged(audit(child, noise[i], target, value) for i, child in enumerate(self.children))
 
 
 class Wrapper(Combinator):
@@ -111,6 +107,14 @@ def innermost(kernel: Kernel) -> Iterator[Kernel]:
 def audit(kernel: Kernel, noise: Noise, target: Target, value: PyTree) -> Faults:
     """Faults in what the user derived, such as a conditional or a colouring."""
     return kernel.audit(noise, target, value) if hasattr(kernel, "audit") else {}
+
+
+def merged(parts: Iterable[Faults]) -> Faults:
+    faults: Faults = {}
+    for part in parts:
+        for message, flag in part.items():
+            faults[message] = faults.get(message, False) | flag
+    return faults
 
 
 def log_volume(kernel: Kernel) -> jax.Array | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmc.core.layout import Layout
 from jaxmc.core.space import Space
+from jaxmc.core.support import some_entries
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel
@@ -97,8 +98,7 @@ class Coordinatewise(Stacked):
                 self.kernel, noise.at(entry), self.entry_target(target, value, entry), value[self.index(entry)]
             )
 
-        entries = np.append(np.random.default_rng(0).permutation(self.size)[:_AUDITED], [0, self.size - 1])
-        return jax.tree.map(jnp.any, jax.lax.map(check, entries.astype(np.int32)))
+        return jax.tree.map(jnp.any, jax.lax.map(check, some_entries(self.size, _AUDITED)))
 
     def update(self, info: Info, phase: Phase) -> Self:
         return self.each_copy(lambda kernel, own: kernel.update(own, phase), info.evidence)

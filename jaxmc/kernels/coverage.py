@@ -1,0 +1,83 @@
+"""Which values a kernel can reach, for the probe of what it leaves out."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.layout import Layout
+from jaxmc.core.support import can_probe
+from jaxmc.core.target import Target
+from jaxmc.core.tree import PyTree, all_per_chain, is_float
+from jaxmc.distributions.law import Law
+from jaxmc.kernels.base import Kernel, leaves_under
+from jaxmc.kernels.combinator import Combinator, innermost
+from jaxmc.kernels.conditional import Conditional
+from jaxmc.kernels.coordinatewise import Coordinatewise
+from jaxmc.kernels.enumeration import Enumeration
+from jaxmc.kernels.gibbs import Block
+from jaxmc.kernels.metropolis import MetropolisHastings
+
+_ROLES = {Conditional: "conditional", Enumeration: "enumeration", MetropolisHastings: "proposal"}
+
+
+def confined_leaves(kernel: Kernel, layout: Layout) -> dict[int, bool]:
+    """The leaves that no kernel is free to take anywhere, and whether each is discrete."""
+    numbered, examples = layout.numbered(), jax.tree.leaves(layout.example())
+    free = leaves_under(kernel, lambda part: not _confines(part), numbered)
+    whole = leaves_under(kernel, lambda part: _confines(part) and _is_discrete(part), numbered)
+    return {i: i in whole or not is_float(x) for i, x in enumerate(examples) if i not in free and can_probe(x)}
+
+
+def role(kernel: Kernel, layout: Layout, leaf: int) -> str:
+    """What confines a leaf, in the user's words."""
+    numbered = layout.numbered()
+    return " or ".join(
+        name for kind, name in _ROLES.items() if leaf in leaves_under(kernel, kind.__instancecheck__, numbered)
+    )
+
+
+def covers(kernel: Any, target: Target, old: PyTree, new: PyTree, entries: PyTree) -> jax.Array:
+    """Whether the kernel may ever give `new`, with arguments as for `core.support.Covers`. If in doubt, it may."""
+    everywhere = jnp.ones(jax.tree.leaves(old)[0].shape[-1], bool)
+    if isinstance(kernel, Block):
+        part = kernel.part(target.space)
+        return jax.lax.cond(
+            jnp.stack(jax.tree.leaves(part.get(entries))).max() >= 0,
+            lambda: covers(kernel.kernel, target.block(part, old), *map(part.get, (old, new, entries))),
+            lambda: ~everywhere,
+        )
+    if not any(map(_confines, innermost(kernel))):
+        return everywhere
+    if isinstance(kernel, Coordinatewise):
+        index = kernel.index(entries)
+        return covers(kernel.kernel, kernel.entry_target(target, old, entries), old[index], new[index], 0)
+    if isinstance(kernel, Combinator):
+        return functools.reduce(operator.or_, (covers(child, target, old, new, entries) for child in kernel.children))
+    if isinstance(kernel, Conditional):
+        return kernel.law.log_prob(new, *target.given(old)) > -jnp.inf
+    if isinstance(kernel, MetropolisHastings):
+        return _proposes(kernel.law, old, new)
+    values, (x,) = kernel.values, jax.tree.leaves(new)
+    listed = jax.vmap(lambda value: all_per_chain(value[..., None] == x))(values).any(0)
+    # Fractions, or integers with more than one gap, are a grid that was chosen, and no attempt to list them all.
+    return listed | jnp.any(values % 1 != 0) | (jnp.ptp(values.astype(float)) > len(values))
+
+
+def _proposes(law: Law, old: PyTree, new: PyTree) -> jax.Array:
+    """A support that moves with the state has no edge. It shows by holding `new` once there, or by not holding `old`."""
+    pairs = (new, old), (new, new), (old, old), (old, new)
+    there, stays, stayed, back = jax.vmap(law.log_prob)(*jax.tree.map(lambda *x: jnp.stack(x), *pairs))
+    return (there > -jnp.inf) | (stays > -jnp.inf) | ~(stayed > -jnp.inf) | (law.is_discrete & (back == -jnp.inf))
+
+
+def _confines(kernel: Kernel) -> bool:
+    if isinstance(kernel, MetropolisHastings) or (isinstance(kernel, Conditional) and kernel.check):
+        return kernel.law.may_have_edge
+    return isinstance(kernel, Enumeration)
+
+
+def _is_discrete(kernel: Any) -> bool:
+    return isinstance(kernel, Enumeration) or kernel.law.is_discrete
