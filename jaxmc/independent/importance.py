@@ -21,7 +21,6 @@ from jaxmc.independent.problem import COARSE, Problem, as_draws, as_packs
 from jaxmc.independent.weighted import WeightedDraws
 from jaxmc.random.noise import Noise, seed
 
-
 _HEAVY = "A few draws dominate it, by their Pareto k. Use more, or heavier tails, as jaxmc.fit_proposal gives."
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
-from jaxmc._backend.tracers import is_traced
+from jaxmc._backend.tracers import is_traced, staging
 from jaxmc.core.devices import to_host
 from jaxmc.core.errors import happened
 from jaxmc.core.support import NUM_DRAWS, TINY, Uncovered, probe
@@ -27,14 +27,17 @@ _PAIRS = 64  # of a value and a proposal, so that a fault in 5% of the moves is 
 def audit(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array, chain_axis: int = -1) -> Any:
     """Raise what is found in a few chains. Under a trace, return whether anything was.
 
-    A run's last positions have their chains first. Only those are tested for support and symmetry, since a start may lie
-    where the target has no mass, or where no move returns.
+    A run's last positions have their chains first. Only those are tested for support and symmetry, since a start may
+    lie where the target has no mass, or where no move returns.
     """
     faults, layout = {}, model.space.layout
     if any(hasattr(part, "audit") for part in combinator.innermost(kernel)):
         faults |= _audit(model, kernel, _few(value, chain_axis, _CHAINS), key_bits)
     if chain_axis == 0 and has_moves(kernel):
-        faults |= _asymmetries(model, kernel, _few(value, 0, _PAIRS), key_bits)
+        inputs = model, kernel, _few(value, 0, _PAIRS), key_bits
+        # Most moves are cleared by the first test, which spares compiling the second.
+        if staging() or is_traced(inputs) or any(map(happened, _asymmetries(*inputs, False).values())):
+            faults |= _asymmetries(*inputs, True)
     if chain_axis == 0 and confined_leaves(kernel, layout):
         uncovered = _uncovered(model, kernel, _few(value, 0, NUM_DRAWS))
         if uncovered is not None and is_traced(uncovered):
@@ -63,9 +66,9 @@ def _audit(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array) -> 
     return combinator.audit(kernel, Noise.of(key_bits, _CHAINS)["audit"], model.target(), value)
 
 
-@compiled(quick=True, tiny=_is_tiny)
-def _asymmetries(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array) -> combinator.Faults:
-    return asymmetries(kernel, Noise.of(key_bits, _PAIRS)["symmetry"], model.target(), value)
+@compiled(quick=True, tiny=lambda model, *rest: _is_tiny(model) and model.space.layout.size <= 4, static=(4,))
+def _asymmetries(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array, confirm: bool) -> combinator.Faults:
+    return asymmetries(kernel, Noise.of(key_bits, _PAIRS)["symmetry"], model.target(), value, confirm)
 
 
 @compiled(quick=True, tiny=_is_tiny)
