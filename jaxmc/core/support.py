@@ -1,11 +1,12 @@
 """Looking for mass that a target has beyond the support of a proposal, a conditional or an enumeration.
 
-From draws of the target, one entry at a time is moved down and up to the edges of the support. The target is then summed
-along that line, inside and outside. A formula that cannot be normalised outside, such as -rate below zero, cannot have
-been meant there, and is passed over.
+From draws of the target, `probe` moves one entry at a time down and up to the edges of the support, and evaluates the
+target along that line. `weigh` sums it inside and outside. A formula that cannot be normalised outside, such as -rate
+below zero, cannot have been meant there, and is passed over.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.indexing import within_bounds
+from jaxmc._backend.tracers import is_traced
+from jaxmc.core.devices import to_host
 from jaxmc.core.layout import Layout
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, count_chains, is_float, is_key, take_chains
+from jaxmc.core.tree import PyTree, count_chains, is_float, is_key, namespace, take_chains, where
 
 # Whether the second positions are in the support, given the first. They differ in one entry: the last argument is a
 # tree with its flat index for its leaf, and -1 for the others.
@@ -26,21 +29,42 @@ NUM_DRAWS = 16  # that the probe starts from
 TINY = 64  # the width of a log-density up to which a few draws take less time to probe than to optimise for
 _NEGLIGIBLE = 1e-3  # so much mass, 3 sd out, moves a mean by the standard error of 100,000 draws
 _ENTRIES = 64  # of a leaf, which keeps the probe's cost under a tenth of a default run's
-_STEPS = np.append(0, 2.0 ** np.arange(-8, 21))  # for a real entry, in standard deviations of the draws
+_STEPS = np.append(0, 2.0 ** np.arange(-8, 21))  # for a real entry, in units of the draws' spread
 _WHOLE_STEPS = np.append(0, np.floor(2 ** (np.arange(29) / 2)))  # fewer orders, since an integer may count a loop
+_WIDTH = 1 / 16  # in the same units: a support that is thinner along an axis is a surface, with no edge to speak of
+_CONSTANT = 1e-4  # entries whose sum has under this share of their variances are tied; rounding gives far less
 _TAIL = 8  # the last steps, over which a density must fall. A periodic one does so by chance once in 8! times.
 _ABRUPT = 30  # a log-density that overflows to -inf has fallen by more than this at the step before
+
+
+class Lines(NamedTuple):
+    """The first axis is the entry that is moved. The last is the draws: all going down, and then all going up."""
+
+    leaf: jax.Array
+    entry: jax.Array
+    discrete: jax.Array
+    inner: jax.Array  # the last value in the support
+    outer: jax.Array  # the first beyond it, or an infinity
+    steps: jax.Array
+    suspect: jax.Array  # whether the target goes on past the edge, and may come to an end
+    heights: jax.Array  # at each step beyond the edge, and then at each step from the start
+    covered: jax.Array  # whether those points are in the support
 
 
 class Uncovered(NamedTuple):
     """The entry with the most mass beyond the support."""
 
-    found: jax.Array  # whether that is more than negligible
-    share: jax.Array  # of the mass along its axis
-    leaf: jax.Array
-    entry: jax.Array
-    value: jax.Array  # where most of that lies
-    points: PyTree  # positions at which the target has such mass, on the last axis
+    found: Any  # whether that is more than negligible
+    share: Any  # of the mass along its axis
+    leaf: Any
+    entry: Any
+    draw: Any
+    value: Any  # where most of that mass lies
+    values: Any  # at which there is some
+
+    def points(self, draws: PyTree) -> PyTree:
+        """The positions that have those `values`."""
+        return _put(take_chains(draws, jnp.full(len(self.values), self.draw)), self.leaf, self.entry, self.values)
 
     def message(self, layout: Layout, who: str) -> str:
         """Outside a trace."""
@@ -54,16 +78,6 @@ class Uncovered(NamedTuple):
         )
 
 
-class _Line(NamedTuple):
-    """One entry of each draw, first going down and then going up."""
-
-    start: jax.Array
-    sign: np.ndarray
-    discrete: jax.Array
-    covers: Callable[[jax.Array], jax.Array]
-    height: Callable[[jax.Array], jax.Array]
-
-
 def some_entries(size: int, count: int) -> np.ndarray:
     """Flat indices into an array: all if there are no more than `count`, and otherwise a sample and the two ends."""
     return np.unique(np.append(np.random.default_rng(0).permutation(size)[:count], [0, size - 1])).astype(np.int32)
@@ -73,124 +87,140 @@ def can_probe(leaf: Any) -> bool:
     return leaf.size > 0 and not is_key(leaf) and (is_float(leaf) or jnp.issubdtype(leaf.dtype, jnp.integer))
 
 
-def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, bool]) -> Uncovered | None:
+def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, bool]) -> Lines | None:
     """`discrete` has the numbers of the leaves to move, and says of each whether it takes whole steps."""
     if not discrete or target.joint is None or target.may_raise:
         return None
     count, dtype = count_chains(draws), target.space.dtype
-    draws = take_chains(draws, np.tile(np.arange(count), 2))
-    leaves, structure = jax.tree.flatten(draws)
-    height = functools.partial(within_bounds, target.logdensity) if any(discrete.values()) else target.logdensity
-
-    def put(position: PyTree, leaf: jax.Array, entry: jax.Array, x: jax.Array) -> PyTree:
-        parts = jax.tree.leaves(position)
-        for i in discrete:
-            *shape, _ = parts[i].shape
-            chosen = (leaf == i) & (jnp.arange(np.prod(shape, dtype=int)).reshape(*shape, 1) == entry)
-            parts[i] = jnp.where(chosen, x.astype(parts[i].dtype), parts[i])  # the cast to an integer saturates
-        return structure.unflatten(parts)
+    draws = jax.tree.map(lambda x: jnp.concatenate([x, x], -1), draws)
+    (leaves, structure), sign = jax.tree.flatten(draws), _signs(2 * count).astype(dtype)
+    logdensity = functools.partial(within_bounds, target.logdensity) if any(discrete.values()) else target.logdensity
 
     def rows(i: int) -> tuple[Any, ...]:
         values = leaves[i].reshape(-1, 2 * count).astype(dtype)
         entries = some_entries(len(values), _ENTRIES)
         # On a simplex no entry can move alone, though rounding has to be allowed for and so seems to leave it room.
-        free = len(values) == 1 or discrete[i] or values.sum(0).var() > 1e-4 * values.var(1).sum()
+        free = len(values) == 1 or discrete[i] or values.sum(0).var() > _CONSTANT * values.var(1).sum()
         return values[entries], entries, *(jnp.full(len(entries), x) for x in (i, discrete[i], free))
 
-    def along(row: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def along(row: tuple[jax.Array, ...]) -> Lines:
         start, entry, leaf, whole, free = row
         entries = structure.unflatten(jnp.where(leaf == i, entry, -1) for i in range(len(leaves)))
-        at = functools.partial(put, draws, leaf, entry)
-        sign = np.repeat(np.array([-1, 1], dtype), count)
-        share, *rest = _weigh(
-            _Line(start, sign, whole, lambda x: covers(draws, at(x), entries), lambda x: height(at(x)))
+        at = functools.partial(_put, draws, leaf, entry)
+
+        def inside(x: jax.Array) -> jax.Array:
+            return covers(draws, at(x), entries)
+
+        if all(discrete.values()):
+            scale = jnp.ones((), dtype)
+        else:
+            scale = jnp.where(whole, 1, jnp.abs(start - start[0]).mean())
+            scale = jnp.where(scale > 0, scale, jnp.where(start[0] == 0, 1, jnp.abs(start[0])))
+        steps = jnp.where(whole, _WHOLE_STEPS.astype(dtype), scale * _STEPS.astype(dtype))[:, None]
+        inner, outer = _edges(inside, start, sign * scale, whole, steps[-1])
+        bounded = jnp.isfinite(outer) & free
+        beyond = jnp.where(bounded, outer, inner) + sign * steps
+        behind = inner - sign * jnp.where(whole, 1, scale * _WIDTH)
+        points = jnp.concatenate([jnp.stack([inner, behind, beyond[0], beyond[-1]]), beyond, start + sign * steps])
+
+        # The first four points settle most cases: the target must be finite across the edge, and lower far out.
+        def evaluate(carry: Any) -> Any:
+            i, suspect, heights, covered = carry
+            height, reached = logdensity(at(points[i])).astype(dtype), inside(points[i])
+            falls = jnp.where(spins, height == -jnp.inf, ~(height >= heights[2]))
+            suspect &= jnp.where(i == 1, reached, jnp.where(i == 3, falls, jnp.isfinite(height))) | (i > 3)
+            return i + 1, suspect, heights.at[i].set(height), covered.at[i].set(reached)
+
+        spins = whole & _are_spins(inner)
+        _, suspect, heights, covered = jax.lax.while_loop(
+            lambda carry: (carry[0] < len(points)) & carry[1].any(),
+            evaluate,
+            (0, bounded, jnp.zeros_like(points), jnp.zeros(points.shape, bool)),
         )
-        return jnp.where(free, share, 0), leaf, entry, *rest
+        return Lines(leaf, entry, whole[None], inner, outer, steps, suspect, heights[4:], covered[4:])
 
-    found = jax.lax.map(along, tuple(map(jnp.concatenate, zip(*map(rows, discrete), strict=True))))
-    share, leaf, entry, value, draw, values = (x[jnp.argmax(found[0])] for x in found)
-    points = put(take_chains(draws, jnp.full(len(values), draw)), leaf, entry, values)
-    return Uncovered(share > _NEGLIGIBLE, share, leaf, entry, value, points)
+    return jax.lax.map(along, tuple(map(jnp.concatenate, zip(*map(rows, discrete), strict=True))))
 
 
-def _edges(line: _Line, scale: jax.Array, reach: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The last value in the support and the first beyond, by growing steps and then bisection. With no edge, inf."""
-    resolution = jnp.where(line.discrete, 1, scale * _STEPS[1] / 4)
+def _edges(
+    inside: Callable[[jax.Array], jax.Array], start: jax.Array, step: jax.Array, whole: jax.Array, reach: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The last value in the support and the first beyond it, by steps that grow and then by bisection."""
+    resolution = jnp.where(whole, 1, jnp.abs(step) * float(_STEPS[1] / 4))
 
     def going(carry: Any) -> jax.Array:
         turn, inner, outer = carry
-        pending = jnp.where(jnp.isinf(outer), jnp.abs(inner - line.start) < reach, jnp.abs(outer - inner) > resolution)
+        pending = jnp.where(jnp.isinf(outer), jnp.abs(inner - start) < reach, jnp.abs(outer - inner) > resolution)
         return pending.any() & (turn < 2 * len(_STEPS))
 
-    def step(carry: Any) -> Any:
+    def narrow(carry: Any) -> Any:
         turn, inner, outer = carry
         half = (outer - inner) / 2
-        middle = jnp.where(line.discrete, inner + jnp.trunc(half), inner + half)
-        middle = jnp.where(line.discrete | (jnp.sign(inner) * jnp.sign(outer) >= 0), middle, 0)  # so that 0 is exact
-        x = jnp.where(jnp.isinf(outer), inner + 3 * (inner - line.start) + line.sign * scale, middle)
-        inside = line.covers(x)
-        return turn + 1, jnp.where(inside, x, inner), jnp.where(inside, outer, x)
+        across_zero = jnp.sign(inner) * jnp.sign(outer) < 0  # which is tried exactly, since many formulas end there
+        middle = jnp.where(whole, inner + jnp.trunc(half), jnp.where(across_zero, 0, inner + half))
+        x = jnp.where(jnp.isinf(outer), inner + 3 * (inner - start) + step, middle)
+        return turn + 1, *where(inside(x), (x, outer), (inner, x))
 
-    return jax.lax.while_loop(going, step, (0, line.start, jnp.asarray(line.sign * np.inf)))[1:]
+    return jax.lax.while_loop(going, narrow, (0, start, step * jnp.inf))[1:]
 
 
-def _weigh(line: _Line) -> tuple[jax.Array, ...]:
-    """The share of the mass that is beyond the edges, where most of it is, a draw, and values that have some."""
-    start, sign, discrete = line.start, line.sign, line.discrete
-    spread = jnp.where(jnp.ptp(start) > 0, start.std(), jnp.where(start[0] == 0, 1, jnp.abs(start[0])))
-    scale = jnp.where(discrete, 1, spread)
-    steps = jnp.where(discrete, _WHOLE_STEPS, scale * _STEPS).astype(start.dtype)[:, None]
-    inner, outer = _edges(line, scale, steps[-1, 0])
-    bounded, outer = jnp.isfinite(outer), jnp.where(jnp.isfinite(outer), outer, inner)
-    beyond, behind = outer + sign * steps, inner - sign * jnp.where(discrete, 1, scale / 16)
-    # Spins and indicators have formulas that go on, and only their list of values says that they end.
-    other = _opposite(inner)
-    spins = discrete & ((jnp.abs(inner - other) < 2) | (jnp.maximum(jnp.abs(inner), jnp.abs(other)) <= 1))
-
-    # The first four points settle most cases. The target must be finite across an edge that has support behind it.
-    def suspect(heights: jax.Array, covered: jax.Array) -> jax.Array:
-        crosses = bounded & jnp.isfinite(heights[:2]).all(0) & covered[2]
-        return crosses & jnp.where(spins, heights[3] == -jnp.inf, ~(heights[3] >= heights[1]))
-
-    def evaluate(carry: Any) -> Any:
-        i, heights, covered = carry
-        return (
-            i + 1,
-            heights.at[i].set(line.height(points[i]).astype(start.dtype)),
-            covered.at[i].set(line.covers(points[i])),
-        )
-
-    points = jnp.concatenate([jnp.stack([inner, outer, behind, beyond[-1]]), beyond, start + sign * steps])
-    _, heights, covered = jax.lax.while_loop(
-        lambda carry: jnp.where(carry[0] < 4, bounded.any(), (carry[0] < len(points)) & suspect(*carry[1:]).any()),
-        evaluate,
-        (0, jnp.full_like(points, -jnp.inf), jnp.zeros(points.shape, bool)),
-    )
-    (outside, inside), (resumes, reached) = (x[4:].reshape(2, len(steps), -1) for x in (heights, covered))
+@np.errstate(all="ignore")
+def weigh(lines: Lines | None) -> Uncovered | None:
+    """In NumPy outside a trace, which is done before XLA would have compiled it."""
+    if lines is None:
+        return None
+    lines = lines if is_traced(lines) else to_host(lines)
+    xp, discrete, steps = namespace(lines), lines.discrete, lines.steps.swapaxes(0, 1)
+    (outside, inside), (resumes, reached) = (xp.split(x.swapaxes(0, 1), 2) for x in (lines.heights, lines.covered))
 
     # Sum up to where the target first ends, with each value standing for those since the step before.
-    log_widths = jnp.log(jnp.diff(steps, axis=0, prepend=-steps[1:2]))
-    before_end = jnp.cumsum(~(outside > -jnp.inf), 0) == 0
+    before_end = xp.logical_and.accumulate(outside > -xp.inf, 0)
     counted = before_end & ~resumes & (discrete | (steps > 0))
-    masses = jnp.where(counted, outside + log_widths, -jnp.inf)
-    lost = jax.nn.logsumexp(masses, 0)
-    kept = jax.nn.logsumexp(jnp.where(reached & jnp.isfinite(inside), inside + log_widths, -jnp.inf), 0)
+    log_widths = xp.log(xp.diff(steps, axis=0, prepend=-steps[1:2]))
+    masses = xp.where(counted, outside + log_widths, -xp.inf)
+    lost = xp.logaddexp.reduce(masses, 0)
+    kept = xp.logaddexp.reduce(xp.where(reached & xp.isfinite(inside), inside + log_widths, -xp.inf), 0)
 
-    # Values are their own support if they have gaps, or if the target has no end on their other side either. Then only
-    # what lies before a declared end is missing.
-    tail = jnp.where(before_end, outside, -jnp.inf)[-_TAIL:]
-    proper = (tail[1:] <= tail[:-1]).all(0) & (lost < jnp.inf) & ~(masses[-1] > lost + np.log(_NEGLIGIBLE))
-    abrupt = jnp.where(before_end, outside > outside[0] - _ABRUPT, outside == -jnp.inf).all(0) & ~before_end[-1]
-    listed = discrete & (spins | resumes.any(0) | _opposite(bounded & before_end[-1]))
-    lost = jnp.where(suspect(heights, covered) & proper & (abrupt | ~listed), lost, -jnp.inf)
+    tail = xp.where(before_end, outside, -xp.inf)[-_TAIL:]
+    proper = (tail[1:] <= tail[:-1]).all(0) & (lost < xp.inf) & ~(masses[-1] > lost + math.log(_NEGLIGIBLE))
+    # Whole values are their own support if they are spins, or have gaps, or if the target has no end on their other
+    # side either. Then only what lies before a declared end is missing.
+    endless = _opposite(xp.isfinite(lines.outer) & before_end[-1])
+    listed = discrete & (_are_spins(lines.inner) | resumes.any(0) | endless)
+    declared = xp.where(before_end, outside > outside[0] - _ABRUPT, outside == -xp.inf).all(0) & ~before_end[-1]
+    lost = xp.where(lines.suspect & proper & (declared | ~listed), lost, -xp.inf)
 
-    total = jnp.logaddexp(lost, kept)
-    shares = jnp.where(lost > -jnp.inf, jnp.exp(lost - jnp.logaddexp(total, _opposite(total))), 0)
-    draw = jnp.argmax(shares)
-    value = beyond[jnp.argmax(masses[:, draw]), draw]
-    return 2 * shares.mean(), value, draw, jnp.where(counted[:, draw], beyond[:, draw], value)
+    total = xp.logaddexp(lost, kept)
+    shares = xp.where(lost > -xp.inf, xp.exp(lost - xp.logaddexp(total, _opposite(total))), 0)
+    row = xp.argmax(shares.sum(-1))
+    side, share = xp.argmax(shares[row]), 2 * shares[row].mean()
+    beyond = (lines.outer + _signs(shares.shape[-1]).astype(steps.dtype) * steps)[:, row, side]
+    value = beyond[xp.argmax(masses[:, row, side])]
+    values, draw = xp.where(counted[:, row, side], beyond, value), side % (shares.shape[-1] // 2)
+    return Uncovered(share > _NEGLIGIBLE, share, lines.leaf[row], lines.entry[row], draw, value, values)
 
 
-def _opposite(x: jax.Array) -> jax.Array:
+def _put(position: PyTree, leaf: Any, entry: Any, x: jax.Array) -> PyTree:
+    """With `x` for one entry of one leaf."""
+
+    def put(number: int, old: jax.Array) -> jax.Array:
+        chosen = (leaf == number) & (jnp.arange(old.size // len(x)).reshape(*old.shape[:-1], 1) == entry)
+        return jnp.where(chosen, jnp.asarray(x).astype(old.dtype), old)  # a cast to an integer saturates
+
+    leaves, structure = jax.tree.flatten(position)
+    return structure.unflatten(put(i, old) if can_probe(old) else old for i, old in enumerate(leaves))
+
+
+def _are_spins(ends: Any) -> Any:
+    """Two values, or -1, 0 and 1. Their formulas go on, and only the list of values says that they end."""
+    other = _opposite(ends)
+    return (abs(ends - other) < 2) | ((abs(ends) <= 1) & (abs(other) <= 1))
+
+
+def _signs(count: int) -> np.ndarray:
+    return np.repeat([-1, 1], count // 2)
+
+
+def _opposite(x: Any) -> Any:
     """The same for each draw's other direction."""
-    return jnp.roll(x, len(x) // 2)
+    return namespace(x).roll(x, x.shape[-1] // 2, -1)

@@ -29,6 +29,7 @@ class _ConfinedDraws(WeightedDraws):
     """From a proposal whose support may have an edge. One that covers only a rare event is still right for that."""
 
     uncovered: Uncovered
+    probed: PyTree
 
     @standard_numerics()
     def expectation(
@@ -38,11 +39,11 @@ class _ConfinedDraws(WeightedDraws):
         if self_normalize or not (is_traced(self.uncovered) or happened(self.uncovered.found)):
             return estimate
 
-        def matters(uncovered: Uncovered) -> jax.Array:
-            values = over_chains(lambda x: as_float_tree(x if f is None else f(x)))(uncovered.points)
-            return uncovered.found & jnp.array([jnp.any(x != 0) for x in jax.tree.leaves(values)], bool).any()
+        def matters(one: _ConfinedDraws) -> jax.Array:
+            values = over_chains(lambda x: as_float_tree(x if f is None else f(x)))(one.uncovered.points(one.probed))
+            return one.uncovered.found & jnp.array([jnp.any(x != 0) for x in jax.tree.leaves(values)], bool).any()
 
-        missed = each_result(matters, self.uncovered, self.reliable)
+        missed = each_result(matters, self, self.reliable)
         if happened(missed & estimate.reliable):
             warn(f"This result is unreliable. {self.advice}")
         return dataclasses.replace(estimate, reliable=estimate.reliable & ~missed)
@@ -78,13 +79,14 @@ def importance_sample(
             "one, or the proposal's parameters are invalid. Use a proposal that covers the target."
         )
     source, causes = as_draws(problem.model, packs, log_weights, broken), influence(problem.law)
-    if (uncovered := still.uncovered(packs, log_weights[:, 0])) is None:
+    uncovered, probed = still.uncovered(packs, log_weights)
+    if uncovered is None:
         return WeightedDraws(reliable, source, causes, _HEAVY)
     if is_traced(uncovered):
         advice = f"{_HEAVY} Or the proposal leaves out part of the target: a call outside jit would say where."
     else:
         advice = uncovered.message(problem.law.layout, "proposal") if uncovered.found else _HEAVY
-    return _ConfinedDraws(reliable & ~uncovered.found, source, causes, advice, uncovered)
+    return _ConfinedDraws(reliable & ~uncovered.found, source, causes, advice, uncovered, probed)
 
 
 @compiled(static=(2,))

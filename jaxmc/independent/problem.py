@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
@@ -11,7 +12,7 @@ from jaxmc.averages import Draws
 from jaxmc.core.derivatives import stopped
 from jaxmc.core.groups import Groups
 from jaxmc.core.positions import make_space
-from jaxmc.core.support import NUM_DRAWS, TINY, Uncovered, can_probe, probe
+from jaxmc.core.support import NUM_DRAWS, TINY, Lines, Uncovered, can_probe, probe, weigh
 from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args
 from jaxmc.core.tree import PyTree, chains_last, is_float, pytree
@@ -49,9 +50,10 @@ class Problem:
         rounding = 4 * jnp.finfo(target.dtype).eps * (1 + jnp.abs(target) + jnp.abs(proposal))
         return jnp.where(usable, target - proposal, -jnp.inf), jnp.where(jnp.isfinite(rounding), rounding, 0)
 
-    def uncovered(self, packs: tuple[jax.Array, ...], log_weights: jax.Array | None = None) -> Uncovered | None:
-        """What the target has outside the proposal's support, seen from its draws. None if there is no outside."""
-        return _uncovered(self, packs, log_weights) if self.law.may_have_edge else None
+    def uncovered(self, packs: tuple[jax.Array, ...], log_weights: Any = None) -> tuple[Uncovered | None, PyTree]:
+        """What the target has outside the proposal's support, if that has an outside, and the draws that show it."""
+        lines, draws = _probe(self, packs, log_weights) if self.law.may_have_edge else (None, None)
+        return weigh(lines), draws
 
     def coarse(self, points: PyTree, log_weights: jax.Array) -> jax.Array:
         """Whether, at the draw of most weight, the log-density's floats are too far apart to weigh by."""
@@ -60,14 +62,15 @@ class Problem:
 
 
 @compiled(quick=True, tiny=lambda problem, *_: problem.model.width <= TINY)
-def _uncovered(problem: Problem, packs: tuple[jax.Array, ...], log_weights: jax.Array | None) -> Uncovered | None:
+def _probe(problem: Problem, packs: tuple[jax.Array, ...], log_weights: Any) -> tuple[Lines | None, PyTree]:
     law, picks = problem.law, jnp.arange(NUM_DRAWS) % len(packs[0])
     if log_weights is not None:  # systematic resampling
-        totals = jnp.cumsum(jax.nn.softmax(log_weights))
-        picks = jnp.searchsorted(totals, (jnp.arange(NUM_DRAWS) + 0.5) / NUM_DRAWS * totals[-1])
+        totals = jnp.cumsum(jax.nn.softmax(log_weights[:, 0]))
+        marks = np.linspace(0, 1, 2 * NUM_DRAWS + 1, dtype=totals.dtype)[1::2]
+        picks = jnp.searchsorted(totals, marks * totals[-1])
     draws = chains_last(law.layout.unpack([pack[picks, 0] for pack in packs]))
     discrete = {i: law.is_discrete or not is_float(x) for i, x in enumerate(jax.tree.leaves(draws)) if can_probe(x)}
-    return probe(problem.model.target(), draws, lambda old, new, entries: law.log_prob(new) > -jnp.inf, discrete)
+    return probe(problem.model.target(), draws, lambda old, new, entries: law.log_prob(new) > -jnp.inf, discrete), draws
 
 
 def as_draws(

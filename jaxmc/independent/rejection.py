@@ -120,7 +120,7 @@ def rejection_sample(
             f"would take over {limit:.2g} proposals. The bound is too loose, or the proposal misses the target or has "
             "lighter tails. Use a closer and heavier-tailed proposal, or jaxmc.sample, or raise max_proposals."
         )
-    if (uncovered := stopped(problem).uncovered(packs)) is not None:
+    if (uncovered := stopped(problem).uncovered(packs)[0]) is not None:
         if happened(uncovered.found):
             raise ValueError(uncovered.message(problem.law.layout, "proposal"))
         if is_traced(uncovered):

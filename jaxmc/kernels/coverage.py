@@ -67,7 +67,7 @@ def covers(kernel: Any, target: Target, old: PyTree, new: PyTree, entries: PyTre
 
 
 def _proposes(law: Law, old: PyTree, new: PyTree) -> jax.Array:
-    """A support that moves with the state has no edge. It shows by holding `new` once there, or by not holding `old`."""
+    """A support that moves with the state has no edge. It holds `new` once there, or no longer holds `old`."""
     pairs = (new, old), (new, new), (old, old), (old, new)
     there, stays, stayed, back = jax.vmap(law.log_prob)(*jax.tree.map(lambda *x: jnp.stack(x), *pairs))
     return (there > -jnp.inf) | (stays > -jnp.inf) | ~(stayed > -jnp.inf) | (law.is_discrete & (back == -jnp.inf))

@@ -1,6 +1,7 @@
 """Checking what the user derived or promised, such as a conditional or a symmetric move, in a few of a run's chains."""
 
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -8,16 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
-from jaxmc._backend.tracers import is_traced, staging
-from jaxmc.core.devices import to_host
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.errors import happened
-from jaxmc.core.support import NUM_DRAWS, TINY, Uncovered, probe
+from jaxmc.core.support import NUM_DRAWS, TINY, Lines, probe, weigh
 from jaxmc.core.target import Model
-from jaxmc.core.tree import PyTree, count_chains, take_chains
-from jaxmc.kernels import combinator
+from jaxmc.core.tree import PyTree, count_chains, only_if, take_chains
+from jaxmc.kernels import combinator, symmetry
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.coverage import confined_leaves, covers, role
-from jaxmc.kernels.symmetry import asymmetries, has_moves
 from jaxmc.random.noise import Noise
 
 _CHAINS = 16
@@ -30,20 +29,13 @@ def audit(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array, chai
     A run's last positions have their chains first. Only those are tested for support and symmetry, since a start may
     lie where the target has no mass, or where no move returns.
     """
-    faults, layout = {}, model.space.layout
+    faults: combinator.Faults = {}
     if any(hasattr(part, "audit") for part in combinator.innermost(kernel)):
         faults |= _audit(model, kernel, _few(value, chain_axis, _CHAINS), key_bits)
-    if chain_axis == 0 and has_moves(kernel):
-        inputs = model, kernel, _few(value, 0, _PAIRS), key_bits
-        # Most moves are cleared by the first test, which spares compiling the second.
-        if staging() or is_traced(inputs) or any(map(happened, _asymmetries(*inputs, False).values())):
-            faults |= _asymmetries(*inputs, True)
-    if chain_axis == 0 and confined_leaves(kernel, layout):
-        uncovered = _uncovered(model, kernel, _few(value, 0, NUM_DRAWS))
-        if uncovered is not None and is_traced(uncovered):
-            faults["uncovered"] = uncovered.found
-        elif uncovered is not None and (uncovered := to_host(uncovered)).found:
-            faults[uncovered.message(layout, role(kernel, layout, int(uncovered.leaf)))] = uncovered.found
+    if chain_axis == 0 and symmetry.has_moves(kernel):
+        faults = combinator.merged([faults, *_asymmetries(model, kernel, _few(value, 0, _PAIRS), key_bits)])
+    if chain_axis == 0 and model.density is not None and confined_leaves(kernel, model.space.layout):
+        faults |= _gaps(model, kernel, _few(value, 0, NUM_DRAWS))
     for message, flag in faults.items():
         if happened(flag):
             raise ValueError(message)
@@ -66,12 +58,31 @@ def _audit(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array) -> 
     return combinator.audit(kernel, Noise.of(key_bits, _CHAINS)["audit"], model.target(), value)
 
 
-@compiled(quick=True, tiny=lambda model, *rest: _is_tiny(model) and model.space.layout.size <= 4, static=(4,))
-def _asymmetries(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array, confirm: bool) -> combinator.Faults:
-    return asymmetries(kernel, Noise.of(key_bits, _PAIRS)["symmetry"], model.target(), value, confirm)
+def _asymmetries(*inputs: Any) -> list[combinator.Faults]:
+    """Most moves are cleared by the first test, which spares compiling the second."""
+    found = {place: symmetry.compare(returns) for place, returns in _test_moves(*inputs, symmetry.Returns.of).items()}
+    confirmed = only_if(
+        functools.reduce(operator.or_, (suspect for _, suspect in found.values()), False),
+        lambda _: {place: flags.any() for place, flags in _test_moves(*inputs, symmetry.is_irreversible).items()},
+        dict.fromkeys(found, False),
+    )
+    return [{symmetry.message(place): sure | (suspect & confirmed[place])} for place, (sure, suspect) in found.items()]
+
+
+@compiled(quick=True, tiny=_is_tiny, static=(4,))
+def _test_moves(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array, test: Any) -> dict[Any, Any]:
+    return symmetry.each_move(test, kernel, Noise.of(key_bits, _PAIRS)["symmetry"], model.target(), value)
+
+
+def _gaps(model: Model, kernel: Kernel, value: PyTree) -> combinator.Faults:
+    uncovered, layout = weigh(_probe(model, kernel, value)), model.space.layout
+    if uncovered is None:
+        return {}
+    message = uncovered.message(layout, role(kernel, layout, uncovered.leaf)) if happened(uncovered.found) else ""
+    return {message: uncovered.found}
 
 
 @compiled(quick=True, tiny=_is_tiny)
-def _uncovered(model: Model, kernel: Kernel, value: PyTree) -> Uncovered | None:
+def _probe(model: Model, kernel: Kernel, value: PyTree) -> Lines | None:
     target = model.target()
     return probe(target, value, functools.partial(covers, kernel, target), confined_leaves(kernel, model.space.layout))

@@ -125,3 +125,24 @@ def test_a_fitted_proposal_gives_the_evidence_of_a_constrained_model():
 def test_a_proposal_is_fitted_to_positions_whatever_is_recorded():
     proposal = jaxmc.fit_proposal(key(), lambda x: -((x - 3) ** 2) / 2, 0.0, record=jnp.exp)
     assert abs(proposal.sample(key(), 10_000).mean() - 3) < 0.1
+
+
+def test_a_proposal_that_leaves_out_mass_is_flagged_unless_the_integrand_is_zero_there(unoptimised):
+    result = jaxmc.importance_sample(key(), dist.Normal().log_prob, dist.Exponential(), 4000)
+    with pytest.warns(jaxmc.SamplingWarning, match="never gives 'x' the value -.*constraints="):
+        assert not result.expectation(self_normalize=False).reliable
+    assert not result.reliable
+    assert_covers(result.expectation(lambda x: x > 1, self_normalize=False), stats.norm.sf(1), 0.01)
+
+
+@pytest.mark.exhaustive
+def test_a_short_proposal_is_refused_by_rejection_and_under_a_trace_voids_the_result():
+    def both(high):
+        call = key(), lambda x: jnp.where(x < 3, jnp.log(x), -jnp.inf), dist.Uniform(0.0, high), 4000
+        weighted = jaxmc.importance_sample(*call)
+        return jaxmc.rejection_sample(*call).draws.mean(), weighted.expectation(self_normalize=False).reliable
+
+    with pytest.raises(ValueError, match="never gives 'x' the value 2"):
+        both(2.0)
+    means, reliable = jax.jit(jax.vmap(both))(jnp.array([2.0, 3.0]))
+    assert np.isnan(means[0]) and abs(means[1] - 2) < 0.05 and reliable.tolist() == [False, True]
