@@ -83,6 +83,11 @@ def some_entries(size: int, count: int) -> np.ndarray:
     return np.unique(np.append(np.random.default_rng(0).permutation(size)[:count], [0, size - 1])).astype(np.int32)
 
 
+def sum_varies(values: jax.Array) -> jax.Array:
+    """Whether the columns of an (entry, draw) matrix have different sums, as those from a simplex do not."""
+    return values.sum(0).var() > _CONSTANT * values.var(1).sum()
+
+
 def can_probe(leaf: Any) -> bool:
     return leaf.size > 0 and not is_key(leaf) and (is_float(leaf) or jnp.issubdtype(leaf.dtype, jnp.integer))
 
@@ -100,7 +105,7 @@ def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, boo
         values = leaves[i].reshape(-1, 2 * count).astype(dtype)
         entries = some_entries(len(values), _ENTRIES)
         # On a simplex no entry can move alone, though rounding has to be allowed for and so seems to leave it room.
-        free = len(values) == 1 or discrete[i] or values.sum(0).var() > _CONSTANT * values.var(1).sum()
+        free = len(values) == 1 or discrete[i] or sum_varies(values)
         return values[entries], entries, *(jnp.full(len(entries), x) for x in (i, discrete[i], free))
 
     def along(row: tuple[jax.Array, ...]) -> Lines:

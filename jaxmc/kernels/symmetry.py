@@ -3,7 +3,7 @@
 Given a chain's value x and a proposal y, moves from x should land on y as often as moves from y land on x. That test is
 exact where values recur, as integers do. Reals can only land near, and those counts also differ under a sound move that
 folds at a bound, so they raise only a suspicion. A second test decides: if x is uniform on a box, (x, y) is as likely
-as (y, x). It is made only on suspicion, since a box would leave the sphere or simplex that a sound move may keep to.
+as (y, x). It is made only on suspicion, since a box would leave any surface that a sound move keeps to.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ import numpy as np
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.devices import to_host
 from jaxmc.core.layout import spans, stack_rows
-from jaxmc.core.support import some_entries
+from jaxmc.core.support import some_entries, sum_varies
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, is_float, is_key, namespace
 from jaxmc.kernels.base import Kernel
@@ -155,8 +155,9 @@ def compare(returns: Returns) -> tuple[Any, Any]:
     translates = ~(abs(twin - mixed - (y - x)) > _rounding(x, y) + _rounding(mixed, twin)).any()
     y = xp.where(usable, y, x)
     box = _Box.around(x, y)
-    radii = np.square(_RADII, dtype=x.dtype)[:, None] * xp.sum(((y - x) / box.step) ** 2, 0)[None]
-    there, back = counts(xp.sum((misses / box.step) ** 2, -2)[:, :, None] < radii[None, None])
+    unit = xp.where(entrywise, box.step, box.step.mean())  # distance on a sphere must be alike in all directions
+    radii = np.square(_RADII, dtype=x.dtype)[:, None] * xp.sum(((y - x) / unit) ** 2, 0)[None]
+    there, back = counts(xp.sum((misses / unit) ** 2, -2)[:, :, None] < radii[None, None])
     weights = _with_total(box.contrasts(x, y)).reshape(-1, x.shape[-1])
     near = _differ(there, back) | _any_large(weights @ (there - back).T, weights**2 @ (there + back).T)
     return certain, real.any() & (near | (entrywise & ~translates))
@@ -194,6 +195,9 @@ def is_irreversible(move: Move) -> jax.Array:
     real = ~whole & (jnp.mean((y[:, :, None] == y[:, None]).sum(-1) > 2, -1, keepdims=True) < 0.5)  # and on no grid
     # Other entries keep the chains' values, but for consecutive integers that move with reals.
     drawn = real | (whole & real.any() & (jnp.ptp(seen % 2, -1, keepdims=True) > 0))
+    leaves = (seen[span] for span in spans(leaf.shape[:-1] for leaf in move.numeric.values()))
+    # So does a leaf that keeps to a simplex or a sphere, which the box would leave.
+    drawn &= jnp.concatenate([jnp.full((len(v), 1), sum_varies(v) & sum_varies(v**2)) for v in leaves])
     ordered = (jnp.diff(seen, axis=0) > 0).all(-1, keepdims=True)  # as by a move that sorts
 
     def add(number: jax.Array, sums: Any) -> Any:

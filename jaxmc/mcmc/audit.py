@@ -58,12 +58,13 @@ def _audit(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array) -> 
     return combinator.audit(kernel, Noise.of(key_bits, _CHAINS)["audit"], model.target(), value)
 
 
-def _asymmetries(*inputs: Any) -> list[combinator.Faults]:
+def _asymmetries(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array) -> list[combinator.Faults]:
     """Most moves are cleared by the first test, which spares compiling the second."""
-    found = {place: symmetry.compare(returns) for place, returns in _test_moves(*inputs, symmetry.Returns.of).items()}
+    test = functools.partial(_test_moves, model, kernel, value, key_bits)
+    found = {place: symmetry.compare(returns) for place, returns in test(symmetry.Returns.of).items()}
     confirmed = only_if(
         functools.reduce(operator.or_, (suspect for _, suspect in found.values()), False),
-        lambda _: {place: flags.any() for place, flags in _test_moves(*inputs, symmetry.is_irreversible).items()},
+        lambda _: {place: flags.any() for place, flags in test(symmetry.is_irreversible).items()},
         dict.fromkeys(found, False),
     )
     return [{symmetry.message(place): sure | (suspect & confirmed[place])} for place, (sure, suspect) in found.items()]
