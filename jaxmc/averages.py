@@ -17,7 +17,7 @@ from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.groups import Groups
-from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
+from jaxmc.core.jumps import alarmed, jump_alarm
 from jaxmc.core.layout import Layout
 from jaxmc.core.precision import Role, check_precision
 from jaxmc.core.target import Model
@@ -33,9 +33,9 @@ from jaxmc.core.tree import (
     pytree,
     repeat_chains,
     static,
-    take_chains,
 )
 from jaxmc.estimate import Advice, Estimate, Terms, Variation
+from jaxmc.probing import boundary_points, moved_integrand, typical_points
 from jaxmc.reliability import MAX_PARTS, as_parts
 
 _LEAST_PART = 16  # draws of one chain in a part, so that a stay at one point seldom spans two
@@ -62,7 +62,7 @@ class Draws:
 
     def rounded(self, function: Any, fn: Any, args: tuple[Any, ...], role: Role = "logdensity") -> Any:
         """`check_precision` at some of the draws."""
-        return check_precision(function, fn, args, lambda: (_some_points(stopped(self)),), role)
+        return check_precision(function, fn, args, lambda: (typical_points(stopped(self)),), role)
 
     @standard_numerics()
     def expectation(
@@ -83,7 +83,7 @@ class Draws:
         return alarmed(_log_normalizer(self, nothing, self._tile(nothing)), self._alarm(nothing))
 
     def _alarm(self, f: Traced) -> Any:
-        return jump_alarm(_integrand, (self.model, f), lambda: _some_points(stopped(self)))
+        return jump_alarm(moved_integrand, (self.model, f), lambda: boundary_points(*stopped((self, f)), self._tile(f)))
 
     def _tile(self, f: Traced) -> int:
         width = max(f.width, 1 if self.model is None else self.model.width, self.layout.size)
@@ -129,29 +129,6 @@ def _respond(model: Model | None, points: PyTree) -> tuple[PyTree, Any]:
         return points, jnp.zeros(jax.tree.leaves(points)[0].shape[-1])
     points, log_jacobian = model.space.follow(points, stopped(model.space))
     return points, model.density.over_chains(points) + log_jacobian
-
-
-def _integrand(parameters: tuple[Model | None, Traced], still: Any, point: PyTree) -> PyTree:
-    model, f = parameters
-    if model is None or model.density is None:
-        return None, f(point)
-    point = take_chains(model.space.follow(repeat_chains(point, 1), still[0].space)[0], 0)
-    # A declared bound and its copy inside the density move apart here, as separate leaves. That is no jump.
-    bounds = zip(*map(jax.tree.leaves, (model.space, still[0].space)), strict=True)
-    declared, density = jnp.array([jnp.any(new != old) for new, old in bounds], bool).any(), model.density(point)
-    return jnp.where(declared & ~(density > -jnp.inf), jnp.inf, density), f(point)
-
-
-@compiled(quick=True)
-def _some_points(draws: Draws) -> PyTree:
-    chains, length = draws.packs[0].shape[:2]
-    count = min(MAX_POINTS, chains * length)
-    chain, time = jnp.arange(count) % chains, jnp.arange(count) // chains * (length // math.ceil(count / chains))
-    if draws.log_weights is not None:
-        best = jnp.unravel_index(draws.log_weights.argmax(), (chains, length))
-        live = draws.log_weights[chain, time] > -jnp.inf
-        chain, time = jnp.where(live, chain, best[0]), jnp.where(live, time, best[1])
-    return draws.layout.unpack([pack[chain, time] for pack in draws.packs])
 
 
 @pytree

@@ -9,6 +9,7 @@ from tests.helpers import ROOT
 LAYERS = [
     *("_backend", "core", "random", "reliability", "estimate", "constraints", "distributions", "diagnostics"),
     *(
+        "probing",
         "averages",
         "tuning",
         "kernels",

@@ -117,7 +117,7 @@ def couple(
         raise ValueError(complaint(kernel, model.target(), pairs.behind, pairs.usable))
     if happened(pairs.invalid):
         raise ValueError("A conditional had no valid draw: its parameters were invalid or NaN.")
-    wrong = audit(model, kernel, pairs.ahead, key_bits)
+    wrong = audit(model, kernel, chains_first(pairs.ahead), key_bits, settled=True)
     if model.density is not None:
         wrong |= check_precision(model.density, logdensity, given, lambda: (chains_first(pairs.ahead),), "logdensity")
     result = _conclude(pairs, wrong, tolerance, max_steps, kinds)

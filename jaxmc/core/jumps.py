@@ -23,7 +23,8 @@ from jaxmc.core.errors import happened
 from jaxmc.core.tree import PyTree, is_float, is_inexact, where
 
 MAX_POINTS = 2048
-_SUSPECTS, _BISECTIONS, _REACH = 8, 16, 0.05
+_SUSPECTS, _BISECTIONS = 8, 16
+_REACHES = (0.05, 0.005)  # the shorter finds a small jump beside a large smooth change
 
 JUMP = (
     "The derivative would be wrong: the density, or the function being averaged, jumps at a boundary that moves with "
@@ -96,19 +97,20 @@ def _uneven(like: jax.Array) -> np.ndarray:
 def _shifted[T](parameters: T, steps: dict[int, Any], shift: Any) -> T:
     leaves, structure = jax.tree.flatten(parameters)
     return structure.unflatten(
-        (x + shift * steps[i] / (1 + i / 7)).astype(x.dtype) if i in steps else x for i, x in enumerate(leaves)
+        (x + shift * steps[i] / (1 + i % 7 / 7)).astype(x.dtype) if i in steps else x for i, x in enumerate(leaves)
     )
 
 
 @compiled(quick=True, static=(0, 1))
 def _jumps(fn: Probe, moving: tuple[int, ...], parameters: PyTree, points: PyTree) -> jax.Array:
     """The parameters move by a share of their own size, and again by that share of the points' spread."""
-    spread = jnp.min(jnp.stack([jnp.std(x, 0).mean() for x in jax.tree.leaves(points) if is_float(x)]))
+    spread = jnp.min(jnp.stack([jnp.median(jnp.abs(x - x[::-1])) for x in jax.tree.leaves(points) if is_float(x)]))
     chosen = {i: leaf for i, leaf in enumerate(jax.tree.leaves(parameters)) if i in moving}
 
-    def search(relative: jax.Array) -> jax.Array:
+    def search(setting: tuple[jax.Array, jax.Array]) -> jax.Array:
+        relative, reach = setting
         sizes = {i: jnp.nan_to_num(jnp.where(relative, jnp.abs(x), spread), posinf=0) for i, x in chosen.items()}
-        steps = {i: _REACH * _uneven(x) * sizes[i] for i, x in chosen.items()}
+        steps = {i: reach * _uneven(x) * sizes[i] for i, x in chosen.items()}
 
         def values(shift: jax.Array, point: PyTree) -> jax.Array:
             """Leaving the support is a jump. An integrand that is not finite, or an overflow, tells nothing."""
@@ -123,7 +125,7 @@ def _jumps(fn: Probe, moving: tuple[int, ...], parameters: PyTree, points: PyTre
 
         return _any_jump(values, points)
 
-    return jax.lax.map(search, jnp.array([True, False])).any()
+    return jax.lax.map(search, (np.repeat([True, False], 2), np.tile(np.float32(_REACHES), 2))).any()
 
 
 def _any_jump(values: Callable[[jax.Array, PyTree], jax.Array], points: PyTree) -> jax.Array:
@@ -152,4 +154,4 @@ def _any_jump(values: Callable[[jax.Array, PyTree], jax.Array], points: PyTree) 
 
     jumped, place = jax.vmap(jax.vmap(bisect, (None, 0)))(jnp.arange(2), suspects)
     # Where every point jumps at one place, it is the parameter that has left its range: no boundary is moving.
-    return jnp.any(jnp.max(place, 1, where=jumped, initial=-2) - jnp.min(place, 1, where=jumped, initial=2) > 1e-4)
+    return jnp.any(jumped.any(1) & ~(jumped.all(1) & (jnp.ptp(place, 1) <= 1e-4)))

@@ -29,16 +29,6 @@ def pareto_smooth(log_weights: jax.Array) -> jax.Array:
     return _smooth(jnp.asarray(log_weights))[0]
 
 
-def heavy_tailed(largest: jax.Array, root_sum_of_squares: jax.Array, limit: float) -> jax.Array:
-    """Whether a mean rests on too heavy a tail, given the largest of its terms in size, in each of many blocks.
-
-    Either k is over `limit` and the largest term matters to the variance, or only a handful of terms are not zero.
-    """
-    top = jax.lax.top_k(largest, min(tail_length(largest.size) + 1, largest.size))[0]
-    matters = top[0] > 0.1 * root_sum_of_squares
-    return matters & (top[0] > 2 * top[-1]) & ((_fit(top / top[0])[0] > limit) | (jnp.sum(top > 0) < 10))
-
-
 def tail_length(size: int) -> int:
     return math.ceil(min(size / 5, 3 * math.sqrt(size)))
 

@@ -1,6 +1,6 @@
 """Adapting to an integrand: finding its peaks, fitting a map to each, and trying that against no map at all."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxmc.independent.points import sobol_block
 from jaxmc.independent.vegas import CELLS, RUNGS, Maps
 from jaxmc.random.noise import Noise
 
-_MOST_CHANNELS, _ROUNDS = 16, 6
+_MOST_CHANNELS, _MOST_ROUNDS = 16, 7
 _REPLICATES = 8  # in a round, whose spread shows how well its maps did
 _NEGLIGIBLE = 1e-9  # of the mass, in one point's term
 _MARGIN = 0.3  # of the extent of the mass, which is added to each side of it
@@ -28,17 +28,19 @@ class Budget(NamedTuple):
     search: Search
     channels: int
     bins: int
+    rounds: int
     points: int  # in a round
     cost: int  # in evaluations
 
     @staticmethod
-    def within(budget: int, dimension: int, most_points: int) -> "Budget":
+    def within(budget: int, dimension: int, most_points: int, compare: bool) -> "Budget":
         search = Search.within(budget, dimension)
         channels = min(max(search.starts, 1), _MOST_CHANNELS)
-        points = max(power_of_two(min(budget // 36, most_points)), _REPLICATES * CHUNKS)
+        points = max(power_of_two(min(budget // 40, most_points)), _REPLICATES * CHUNKS)
         probes = channels * dimension * RUNGS + (6 * dimension + 1) * max(search.starts, 4)
         bins = 512 if dimension <= 64 else 2 * CELLS
-        return Budget(search, channels, bins, points, search.cost + probes + (_ROUNDS + 1) * points)
+        rounds = min(max(budget // (5 * points), 1), _MOST_ROUNDS)
+        return Budget(search, channels, bins, rounds, points, search.cost + probes + (rounds + compare) * points)
 
 
 @pytree
@@ -50,42 +52,79 @@ class Adapted:
     used: jax.Array  # or else even points do as well
 
 
+class _Round(NamedTuple):
+    """The maps of a round of adaptation, and what its points showed."""
+
+    maps: Maps
+    dealt: jax.Array
+    shares: jax.Array
+    squares: jax.Array  # of the terms, in each cell
+    effective: jax.Array  # number of terms in each channel
+    masses: jax.Array  # of each channel, with those of earlier rounds fading
+    extent: jax.Array  # the least x, and the least -x, that has ever had a term that mattered
+    typical: jax.Array
+    means: jax.Array  # of each entry and replicate
+
+
 @compiled(quick=True, static=(2, 3))
 def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bool) -> Adapted:
     noise, dimension, dtype = Noise.of(key_bits, 1)["adapt"], integrand.dimension, integrand.lower.dtype
     peaks = find_peaks(noise["search"], integrand, budget.search)
     chosen, count = distinct(peaks, budget.channels)
-    maps = Maps(peaks.centres[:, chosen], peaks.widths[:, chosen], count, jnp.stack(integrand.reach))
-    maps = maps.profiled(lambda x: height(integrand, peaks.log_units, x), budget.bins)
+    maps = Maps.around(
+        peaks.centres[:, chosen], peaks.widths[:, chosen], count, jnp.stack(integrand.reach), budget.bins
+    )
+    profile = maps.profile(lambda x: height(integrand, peaks.log_units, x))
 
     def points(turn: jax.Array) -> jax.Array:
         length = budget.points // _REPLICATES
         z = sobol_block(noise.at(turn), dimension, _REPLICATES, length, jnp.int32(0), dtype, length)
         return z.reshape(dimension, _REPLICATES, CHUNKS, -1)
 
-    def improve(turn: jax.Array, carry: Any) -> Any:
-        maps, masses, core, *_ = carry
-        channels, z = Channels.of(maps, masses**0.5), points(turn)
+    def improve(turn: jax.Array, last: _Round) -> _Round:
+        maps = last.maps.refined(turn == 0, profile, last.squares, last.effective)
+        channels, z = Channels.of(maps, last.masses**0.6), points(turn)
         mapped, weight = channels.adapted(integrand, z, channels.dealt)
         rows = _finite(integrand.rows(mapped.x) * weight).astype(dtype)
         terms = _finite(jnp.abs(rows) / jnp.abs(rows).sum((1, 2, 3), keepdims=True)).sum(0)  # all entries count alike
         x, matters = mapped.x.reshape(dimension, -1), terms.ravel() > _NEGLIGIBLE
-        core = jnp.minimum(core, jnp.min(jnp.stack([x, -x]), -1, where=matters, initial=jnp.inf))
         member = (channels.dealt == jnp.arange(budget.channels)[:, None]).astype(dtype)
-        found = matmul(member, terms.sum((0, 2)))
-        squares = _finite(terms / found[channels.dealt, None]) ** 2
-        cells = jnp.zeros(dimension * budget.channels * CELLS, dtype)
-        cells = cells.at[maps.cells(z, channels.dealt)].add(jnp.broadcast_to(squares, z.shape))
-        maps = maps.refined(cells.reshape(dimension, -1, CELLS), _finite(1 / matmul(member, squares.sum((0, 2)))))
-        return maps, masses / 2 + found, core, x[:, terms.argmax(), None], rows.mean((2, 3))
+        masses = matmul(member, terms.sum((0, 2)))
+        squares = _finite(terms / masses[channels.dealt, None]) ** 2
+        cells = (
+            jnp.zeros(last.squares.size, dtype)
+            .at[maps.cells(z, channels.dealt)]
+            .add(jnp.broadcast_to(squares, z.shape))
+        )
+        return _Round(
+            maps=maps,
+            dealt=channels.dealt,
+            shares=channels.shares,
+            squares=cells.reshape(last.squares.shape),
+            effective=_finite(1 / matmul(member, squares.sum((0, 2)))),
+            masses=last.masses / 2 + masses,
+            extent=jnp.minimum(last.extent, jnp.min(jnp.stack([x, -x]), -1, where=matters, initial=jnp.inf)),
+            typical=x[:, terms.argmax(), None],
+            means=rows.mean((2, 3)),
+        )
 
-    like = jnp.zeros((len(peaks.log_units), _REPLICATES), dtype)
-    carry = maps, jnp.zeros(budget.channels, dtype), jnp.full((2, dimension), jnp.inf, dtype), maps.centres[:, :1], like
-    maps, masses, core, typical, means = jax.lax.fori_loop(0, _ROUNDS, improve, carry)
-    low, high = core[0, :, None], -core[1, :, None]
+    each = jnp.zeros(budget.channels, dtype)
+    first = _Round(
+        maps=maps,
+        dealt=jnp.zeros(CHUNKS, jnp.int32),
+        shares=each,
+        squares=jnp.zeros((dimension, budget.channels, CELLS), dtype),
+        effective=each,
+        masses=each,
+        extent=jnp.stack([maps.centres[:, 0], -maps.centres[:, 0]]),
+        typical=maps.centres[:, :1],
+        means=jnp.zeros((len(peaks.log_units), _REPLICATES), dtype),
+    )
+    last = jax.lax.fori_loop(0, budget.rounds, improve, first)
+    low, high = last.extent[0, :, None], -last.extent[1, :, None]
     core = jnp.stack([low, high]) + _MARGIN * jnp.stack([low - high, high - low])
-    used = _is_better(integrand, peaks, means, points(jnp.int32(_ROUNDS))) if compare else jnp.array(True)
-    return Adapted(peaks, Channels.of(maps, masses**0.7), core, typical, used)
+    used = _is_better(integrand, peaks, last.means, points(jnp.int32(budget.rounds))) if compare else jnp.array(True)
+    return Adapted(peaks, Channels(last.maps, last.dealt, last.shares), core, last.typical, used)
 
 
 def _is_better(integrand: Integrand, peaks: Peaks, adapted: jax.Array, z: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
-from jaxmc.core.derivatives import stopped, vanish
+from jaxmc.core.derivatives import stopped
 from jaxmc.core.sums import Sum
 from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import PyTree, all_per_chain, nan_where
@@ -56,9 +56,7 @@ def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: 
             for a, b in zip(totals, others, strict=True)
         ]
         count = stream.replicates * stream.length
-        omitted = list(
-            map(jax.tree.leaves, (cut_off(noise["ends"], integrand, adapted), missed(integrand, adapted, count)))
-        )
+        omitted = list(map(jax.tree.leaves, (cut_off(integrand, adapted), missed(integrand, adapted, count))))
 
     def terms(total: _Totals, *omitted: jax.Array) -> list[jax.Array]:
         means = jnp.moveaxis(total.means, -1, 0)
@@ -176,6 +174,5 @@ def _terms(integrand: Integrand, adapted: Adapted, x: jax.Array, weight: jax.Arr
         jnp.concatenate([y.reshape(-1, *weight.shape) for y in jax.tree.leaves(tree)]) for tree in (kept, terms)
     )
     sound = all_kept.all(0) & (any_term.any(0) | ~(beyond > _REMOTE))
-    safe, stretch = integrand.follow(jnp.where(sound, x, adapted.typical[..., None, None]).reshape(len(x), -1))
-    live = integrand.at(safe.reshape(x.shape), jnp.where(sound, weight, 0) * stretch)
-    return jax.tree.map(lambda y, moving: y + vanish(moving), terms, live)
+    moving = integrand.moving(jnp.where(sound, x, adapted.typical[..., None, None]), jnp.where(sound, weight, 0))
+    return jax.tree.map(jnp.add, terms, moving)

@@ -12,6 +12,7 @@ from jaxmc.averages import as_float_tree
 from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.errors import happened
 from jaxmc.core.layout import stack_rows
+from jaxmc.core.precision import check_limits
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, as_args, trace
 from jaxmc.core.tree import PyTree, pytree, static
@@ -32,6 +33,7 @@ class Integrand:
     def of(f: Callable[..., PyTree], lower: Any, upper: Any, args: Any) -> "Integrand":
         if not callable(f):
             raise TypeError(f"The integrand must be a function of one point, not {type(f).__name__}.")
+        check_limits(lower, upper)
         finite = not is_traced((lower, upper)) and bool(np.isfinite(lower).all() and np.isfinite(upper).all())
         lower, upper = jnp.broadcast_arrays(*as_floats(lower, upper))
         if not lower.size or happened(~(lower <= upper)):
@@ -109,13 +111,15 @@ class Integrand:
         open_ended = jnp.where(jnp.isinf(lower) & jnp.isinf(upper), x**2 + 4 + 2 * jnp.sqrt(x**2 + 4), one_end)
         return jnp.prod(jnp.where(jnp.isfinite(upper - lower), upper - lower, open_ended), 0)
 
-    def follow(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`x` and 1, with the derivatives of the points as the limits carry them along, and of the Jacobian."""
-        lower, upper = self.limits
-        if not is_traced((lower, upper)):
-            return x, jnp.ones((), x.dtype)
-        a, b = (vanish(jnp.where(jnp.isinf(end), 0, end)) for end in (lower, upper))
-        start, length = stopped((lower, upper - lower))
-        finite, length = jnp.isfinite(length), jnp.where(jnp.isfinite(length) & (length > 0), length, 1)
-        share = jnp.where(finite, (x - jnp.where(finite, start, 0)) / length, jnp.isinf(start))
-        return x + a + share * (b - a), jnp.prod(1 + finite * (b - a) / length)
+    def follow(self, x: jax.Array, still: "Integrand") -> tuple[jax.Array, jax.Array]:
+        """`x` as the limits carry it along from those of `still`, and the Jacobian of that."""
+        a, b = (jnp.where(jnp.isinf(old), 0, new - old) for new, old in zip(self.limits, still.limits, strict=True))
+        start, length = still.limits[0], jnp.where(still.scale > 0, still.scale, 1)
+        finite = jnp.isfinite(still.limits[1] - start)
+        share = jnp.where(finite, (x.reshape(len(x), -1) - start) / length, jnp.isinf(start))
+        return x + (a + share * (b - a)).reshape(x.shape), jnp.prod(1 + finite * (b - a) / length)
+
+    def moving(self, x: jax.Array, weight: jax.Array) -> PyTree:
+        """Zero, with the derivatives of `weight` times the `values`. It costs nothing until it is differentiated."""
+        x, jacobian = self.follow(x, stopped(self))
+        return jax.tree.map(lambda y: vanish(y * (weight * jacobian).astype(y.dtype)), self.values(x))

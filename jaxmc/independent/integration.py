@@ -1,6 +1,7 @@
 """`integrate` and `volume`: checking a call, choosing its method, and dividing its budget."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,28 +10,30 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
-from jaxmc._backend.tracers import platform
+from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import happened, whole_number
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
+from jaxmc.core.precision import check_precision
 from jaxmc.core.tiles import power_of_two
-from jaxmc.core.tree import PyTree, nan_where
+from jaxmc.core.tree import PyTree, chains_first, chains_last, nan_where
 from jaxmc.distributions.law import Law, is_distribution
 from jaxmc.estimate import Advice, Estimate, reported
 from jaxmc.independent import cubature
-from jaxmc.independent.adaptation import Budget, adapt
+from jaxmc.independent.adaptation import Adapted, Budget, adapt
 from jaxmc.independent.channels import CHUNKS, DEFENSIVE
 from jaxmc.independent.cubature import Stream
 from jaxmc.independent.integrand import Integrand
 from jaxmc.independent.points import MAX_SOBOL, random_block
+from jaxmc.independent.problem import PILED, is_piled
 from jaxmc.random.noise import Noise, seed
 
-_LEAST_ADAPTIVE = 2**13
+_LEAST_ADAPTIVE, _LEAST_FOR_EACH_AXIS = 2**13, 200  # points, with fewer of which adapting would take most of them
 _ADVICE = Advice(
     heavy_tail="If it exists, raise num_points with method='auto', or change variables to remove the pole or tail.",
     few_hits="Raise num_points with method='auto', or narrow the limits around the mass.",
-    source="The distribution given as method does not cover the integrand.",
+    source="Outside jit the call would have raised an error that says why.",
     not_finite="The integrand must be finite inside the limits, and each lower limit no greater than the upper.",
     others=(
         ("no_mass", "The integrand was zero at every point. Narrow the limits around its mass, or raise num_points."),
@@ -39,6 +42,7 @@ _ADVICE = Advice(
             "Much of the integrand's mass lies nearer to a limit, or further out, than floats reach, so the integral "
             "may not exist. If it does, change variables to remove the pole or tail.",
         ),
+        ("piled", PILED),
         ("missed", "The integrand has peaks that the points fail. Split the range among them, or raise num_points."),
     ),
 )
@@ -58,18 +62,20 @@ def integrate(
     """The integral of `f(x, *args)` from `lower` to `upper`, by at most `num_points` evaluations.
 
     x has the shape of the limits, which may be infinite, and `f` may return any pytree. `method` is "plain", "sobol"
-    (scrambled), "vegas" (adapt a map, freeze it, and estimate afresh on Sobol points), a distribution to draw x from,
-    or "auto", which tries Sobol points with and without the map. It is differentiable in `f` and the limits.
+    (scrambled), "vegas" (search for peaks, adapt a map to each, and estimate afresh on Sobol points), a distribution
+    to draw x from, or "auto", which tries Sobol points with and without the maps. It is differentiable in `f` and the
+    limits. A search that has found `f` zero everywhere goes on, for up to 1.4 `num_points` evaluations more.
 
     >>> gauss = jaxmc.integrate(key, lambda x: jnp.exp(-x @ x), jnp.full(2, -jnp.inf), jnp.inf, 100_000)
     >>> round(float(gauss.value), 2)
     3.14
     """
-    integrand, key_bits, budget = (
-        Integrand.of(f, lower, upper, args),
-        seed(key),
-        whole_number("num_points", num_points, 16),
-    )
+    return _integrate(key, Integrand.of(f, lower, upper, args), num_points, method, (f, args))
+
+
+def _integrate(key: jax.Array, integrand: Integrand, num_points: int, method: Any, given: tuple[Any, Any]) -> Estimate:
+    """`given` is the function and its `args` as the user gave them."""
+    key_bits, budget = seed(key), whole_number("num_points", num_points, 16)
     room = (2**16 if platform(integrand) == "cpu" else 2**24) // max(integrand.f.width, integrand.dimension)
     law, adapted = None, None
     if is_distribution(method):
@@ -79,11 +85,10 @@ def integrate(
     elif method not in ("auto", "plain", "sobol", "vegas"):
         raise ValueError(f"method must be 'auto', 'plain', 'sobol', 'vegas' or a distribution, not {method!r}.")
     sobol = law is None and method != "plain" and (integrand.dimension <= MAX_SOBOL or method == "sobol")
-    if sobol and (
-        method == "vegas" or (method == "auto" and budget >= max(_LEAST_ADAPTIVE, 400 * integrand.dimension))
-    ):
-        whole_number("num_points for VEGAS", budget, max(1024, 100 * integrand.dimension))
-        sizes = Budget.within(budget, integrand.dimension, min(max(64 * room, 256), 2**16))
+    least = _LEAST_FOR_EACH_AXIS * integrand.dimension
+    if sobol and (method == "vegas" or (method == "auto" and budget >= max(_LEAST_ADAPTIVE, least))):
+        whole_number("num_points for VEGAS", budget, max(1024, least))
+        sizes = Budget.within(budget, integrand.dimension, min(max(64 * room, 256), 2**16), method == "auto")
         adapted = adapt(stopped(integrand), key_bits, sizes, method == "auto")
         budget = (budget - sizes.cost) * DEFENSIVE // (DEFENSIVE + 1)
 
@@ -92,19 +97,23 @@ def integrate(
     if sobol:
         length = min(max(power_of_two(budget // 16), CHUNKS * (adapted is not None)), 2**28)
         replicates = budget // length
-    alarm = jump_alarm(_at_one, integrand, lambda: _probes(key_bits, integrand.dimension, integrand.lower.dtype))
+    if adapted is not None and not is_traced(adapted.used) and not adapted.used:
+        adapted = None  # which spares compiling the maps
     size = min(power_of_two(max(room // replicates, 8)), power_of_two(length))
     terms, flags = cubature.estimate(integrand, adapted, law, key_bits, Stream(replicates, length, size, sobol))
-    missed = False
+
+    points = functools.cache(lambda: _some_points(stopped(integrand), adapted, law, key_bits))
+    wrong, piled = check_precision(integrand.f, *given, lambda: (points(),), "integrand"), False
     if law is not None:
-        missed = _uncovered(stopped(integrand), law, key_bits)
-        if happened(missed):
+        uncovered, piled = _faults(stopped(integrand), law, points(), key_bits)
+        if happened(uncovered):
             raise ValueError(
                 "The distribution given as method has no density where the integrand is not zero. Use one that covers "
                 "the limits."
             )
-        terms = nan_where(missed, terms)
-    return reported(Estimate.of(alarmed(terms, alarm), missed ^ True, _ADVICE, **flags))
+        wrong |= uncovered
+    terms = alarmed(nan_where(wrong, terms) if is_traced(wrong) else terms, jump_alarm(_carried, integrand, points))
+    return reported(Estimate.of(terms, ~wrong, _ADVICE, **flags, piled=piled))
 
 
 @standard_numerics()
@@ -128,10 +137,8 @@ def volume(
     integrand = Integrand.of(hit, lower, upper, args)
     if happened(jnp.isinf(integrand.upper - integrand.lower)):
         raise ValueError("volume needs a finite box.")
-    still = stopped(integrand)
-    return refuse_gradient(
-        integrate(key, still.f, still.lower, still.upper, num_points, method="plain"), influence(integrand), _NO_VOLUME
-    )
+    estimate = _integrate(key, stopped(integrand), num_points, "plain", (inside, args))
+    return refuse_gradient(estimate, influence(integrand), _NO_VOLUME)
 
 
 _NO_LIMITS = "With a distribution as its method, integrate has no derivative in the limits. Use method='auto'."
@@ -141,17 +148,30 @@ _NO_VOLUME = (
 )
 
 
-def _at_one(integrand: Integrand, still: Integrand, u: jax.Array) -> PyTree:
-    return None, integrand.at(*integrand.place(u[:, None]))
-
-
-@compiled(quick=True, static=(1, 2))
-def _probes(key_bits: jax.Array, dimension: int, dtype: Any) -> jax.Array:
-    return random_block(Noise.of(key_bits, 1)["probe"], dimension, 1, MAX_POINTS, jnp.int32(0), dtype)[:, 0].T
+def _carried(integrand: Integrand, still: Integrand, x: jax.Array) -> PyTree:
+    return None, integrand.values(integrand.follow(x.reshape(-1, 1), still)[0])
 
 
 @compiled(quick=True)
-def _uncovered(integrand: Integrand, law: Law, key_bits: jax.Array) -> jax.Array:
-    x = integrand.place(_probes(key_bits, integrand.dimension, integrand.lower.dtype).T)[0]
-    values = integrand.at(x, law.log_prob(x.reshape(*integrand.lower.shape, -1)) == -jnp.inf)
-    return jnp.array([jnp.any(jnp.abs(y) > 0) for y in jax.tree.leaves(values)]).any()
+def _some_points(integrand: Integrand, adapted: Adapted | None, law: Law | None, key_bits: jax.Array) -> jax.Array:
+    """On a leading axis, and spread as those of the estimate are."""
+    noise = Noise.of(key_bits, MAX_POINTS)["probe"]
+    if law is not None:
+        return chains_first(law.draw(noise)[0])
+    z = random_block(noise, integrand.dimension, 1, MAX_POINTS, jnp.int32(0), integrand.lower.dtype)[:, 0]
+    x = integrand.place(z)[0]
+    if adapted is not None:
+        mapped = adapted.channels.maps.warp(z.reshape(len(z), 1, CHUNKS, -1), adapted.channels.dealt)
+        x = jnp.where(adapted.used, mapped.x.reshape(z.shape), x)
+    return x.T.reshape(-1, *integrand.lower.shape)
+
+
+@compiled(quick=True)
+def _faults(integrand: Integrand, law: Law, draws: jax.Array, key_bits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether the `law` has no density somewhere that the integrand has, and whether its `draws` are piled."""
+    even, draws = chains_last((_some_points(integrand, None, None, key_bits), draws))
+    sizes = jnp.nan_to_num(
+        jnp.abs(integrand.rows(jnp.stack([even, draws], -2).reshape(integrand.dimension, 2, -1)))
+    ).sum(0)
+    log_weights = jnp.log(sizes[1]) - law.log_prob(draws)
+    return jnp.any((sizes[0] > 0) & (law.log_prob(even) == -jnp.inf)), is_piled(draws, jax.nn.softmax(log_weights))

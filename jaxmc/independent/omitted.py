@@ -14,8 +14,6 @@ from jaxmc.core.tree import PyTree
 from jaxmc.independent.adaptation import Adapted
 from jaxmc.independent.channels import DEFENSIVE
 from jaxmc.independent.integrand import Integrand
-from jaxmc.independent.points import random_block
-from jaxmc.random.noise import Noise
 
 _RATIO = 16.0  # between the two distances from which a power is read
 _SHARP = 1e-3  # of its distance from 0, or of 1. A climb ends nearer than that to a pole.
@@ -26,13 +24,12 @@ def may_be_pole(integrand: Integrand, centres: jax.Array, widths: jax.Array) -> 
     return widths < _SHARP * jnp.maximum(jnp.abs(centres), jnp.minimum(integrand.scale, 1))
 
 
-def cut_off(noise: Noise, integrand: Integrand, adapted: Adapted) -> PyTree:
+def cut_off(integrand: Integrand, adapted: Adapted) -> PyTree:
     """The mass beyond both ends of every axis and at any pole, from a few of the map's points moved there."""
     still, maps = stopped(integrand), adapted.channels.maps
     count = max(len(adapted.peaks.heights), 4)
     channel, dtype = jnp.arange(count, dtype=jnp.int32) % maps.count, still.lower.dtype
-    mapped = maps.warp(random_block(noise, still.dimension, count, 1, jnp.int32(0), dtype)[:, None], channel)
-    x, jacobians = mapped.x[:, 0, :, 0], mapped.jacobians[:, 0, :, 0]
+    x, jacobians = maps.scattered(channel)
     (lower, upper), centre, width = maps.ends[..., channel], maps.centres[:, channel], maps.widths[:, channel]
 
     # These are shaped (place, axis, point), for three places: the lower end, the upper end, and the peak.
@@ -47,9 +44,8 @@ def cut_off(noise: Noise, integrand: Integrand, adapted: Adapted) -> PyTree:
     outer, origin = jnp.where(infinite, outer / stagger, outer), jnp.where(infinite, 0, origin)
     inner = jnp.clip(origin + (outer - origin) * jnp.where(infinite, 1 / _RATIO, _RATIO), lower, upper)
     distances = jnp.abs(jnp.stack([outer, inner]) - origin)
-    floats = places(
-        1, 1, jnp.finfo(dtype).eps * (jnp.abs(centre) + width) / (2 * width)
-    )  # the share of the distance that is cut off
+    # The share of the outer point's distance that is cut off
+    floats = places(1, 1, jnp.finfo(dtype).eps * (jnp.abs(centre) + width) / (2 * width))
     others = jnp.prod(jacobians, 0) / jacobians / jnp.sum(channel == channel[:, None], 0)
     weight = jnp.where(has, distances[0] * others * places(1, 1, 2), 0)
 
@@ -92,8 +88,8 @@ def missed(integrand: Integrand, adapted: Adapted, num_points: int) -> PyTree:
 
 
 def _weighed(integrand: Integrand, x: jax.Array, values: PyTree, factors: PyTree, safe: jax.Array) -> PyTree:
-    """The sizes of the `values` at `x` times their `factors`, or 0 if not finite. Only these carry a derivative."""
+    """The sizes of the `values` at `x` times their `factors`, or 0 if not finite."""
     factors = jax.tree.map(lambda y, c: jnp.where(jnp.isfinite(y * c), jnp.sign(y) * c, 0), values, factors)
     used = sum(jnp.sum(c != 0, tuple(range(c.ndim - x.ndim + 1))) for c in jax.tree.leaves(factors)) > 0
-    live = integrand.values(integrand.follow(jnp.where(used, x, safe).reshape(len(x), -1))[0].reshape(x.shape))
-    return jax.tree.map(lambda y, c: (jnp.where(c != 0, y, 0) * c).astype(y.dtype), live, factors)
+    moving = integrand.moving(jnp.where(used, x, safe), used)
+    return jax.tree.map(lambda y, c, dy: (jnp.where(c != 0, y + dy, 0) * c).astype(y.dtype), values, factors, moving)

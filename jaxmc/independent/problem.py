@@ -4,19 +4,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import Draws
 from jaxmc.core.derivatives import stopped
 from jaxmc.core.groups import Groups
 from jaxmc.core.positions import make_space
+from jaxmc.core.support import NUM_DRAWS, TINY, Lines, Uncovered, can_probe, probe, weigh
 from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args
-from jaxmc.core.tree import PyTree, pytree
+from jaxmc.core.tree import PyTree, all_per_chain, chains_last, is_float, pytree
 from jaxmc.distributions.law import Law
 
 REPLICATES = 64
 COARSE = "The log-density is too large for its precision. Subtract a constant inside each term, or use float64."
+PILED = (
+    "Many of the proposal's draws were rounded to the least or the greatest value that a float holds, so they do not "
+    "follow its density. Use a less extreme one, or sample the logarithm."
+)
 
 
 @pytree
@@ -47,10 +54,38 @@ class Problem:
         rounding = 4 * jnp.finfo(target.dtype).eps * (1 + jnp.abs(target) + jnp.abs(proposal))
         return jnp.where(usable, target - proposal, -jnp.inf), jnp.where(jnp.isfinite(rounding), rounding, 0)
 
+    def uncovered(self, packs: tuple[jax.Array, ...], log_weights: Any = None) -> tuple[Uncovered | None, PyTree]:
+        """What the target has outside the proposal's support, if that has an outside, and the draws that show it."""
+        lines, draws = _probe(self, packs, log_weights) if self.law.may_have_edge else (None, None)
+        return weigh(lines), draws
+
     def coarse(self, points: PyTree, log_weights: jax.Array) -> jax.Array:
         """Whether, at the draw of most weight, the log-density's floats are too far apart to weigh by."""
         best = jax.tree.map(lambda x: x[..., jnp.argmax(log_weights), None], points)
         return self.log_ratio(best)[1][0] > 0.5
+
+
+@compiled(quick=True, tiny=lambda problem, *_: problem.model.width <= TINY)
+def _probe(problem: Problem, packs: tuple[jax.Array, ...], log_weights: Any) -> tuple[Lines | None, PyTree]:
+    law, picks = problem.law, jnp.arange(NUM_DRAWS) % len(packs[0])
+    if log_weights is not None:  # systematic resampling
+        totals = jnp.cumsum(jax.nn.softmax(log_weights[:, 0]))
+        marks = np.linspace(0, 1, 2 * NUM_DRAWS + 1, dtype=totals.dtype)[1::2]
+        picks = jnp.searchsorted(totals, marks * totals[-1])
+    draws = chains_last(law.layout.unpack([pack[picks, 0] for pack in packs]))
+    discrete = {i: law.is_discrete or not is_float(x) for i, x in enumerate(jax.tree.leaves(draws)) if can_probe(x)}
+    return probe(problem.model.target(), draws, lambda old, new, entries: law.log_prob(new) > -jnp.inf, discrete), draws
+
+
+def is_piled(points: PyTree, weights: jax.Array) -> jax.Array:
+    """Whether draws at the ends of the floats, or just under 1, have more of the weight than its error bar."""
+
+    def at_end(x: jax.Array) -> jax.Array:
+        size, limits = jnp.abs(x), jnp.finfo(x.dtype)
+        return ((size > 0) & (size < 64 * limits.tiny)) | (size > limits.max / 256) | (x == 1 - limits.epsneg)
+
+    rows = [~all_per_chain(~at_end(x)) for x in jax.tree.leaves(points) if is_float(x)]
+    return jnp.sum(weights * (sum(rows) > 0)) > jnp.linalg.norm(weights)
 
 
 def as_draws(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import Draws, unweighted_advice
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, whole_number
@@ -84,7 +85,8 @@ def rejection_sample(
 
     f is exp(`logdensity(x, *args)`), and `log_bound` is log M. A bound that is seen to be too low is an error. With
     none, one is searched for, and sampling starts again if a proposal exceeds it. A job that would need more than
-    `max_proposals`, by default 10^8 and 1,000 for each draw, is refused as soon as that is clear.
+    `max_proposals`, by default 10^8 and 1,000 for each draw, is refused as soon as that is clear. So is a proposal
+    whose support leaves out part of the target.
 
     >>> jaxmc.rejection_sample(key, lambda x: -x**4, dist.Normal(), 1000).draws.shape
     (1000,)
@@ -115,6 +117,13 @@ def rejection_sample(
             f"would take over {limit:.2g} proposals. The bound is too loose, or the proposal misses the target or has "
             "lighter tails. Use a closer and heavier-tailed proposal, or jaxmc.sample, or raise max_proposals."
         )
+    wrong = as_draws(problem.model, packs, None, broken).rounded(problem.model.density, logdensity, args)
+    if (uncovered := stopped(problem).uncovered(packs)[0]) is not None:
+        if happened(uncovered.found):
+            raise ValueError(uncovered.message(problem.law.layout, "proposal"))
+        wrong |= uncovered.found
+    if is_traced(wrong):
+        broken, (packs, value, replicates) = broken | wrong, nan_where(wrong, (packs, value, replicates))
     return AcceptedDraws(rate, bound, as_draws(problem.model, packs, None, broken), (value, replicates))
 
 

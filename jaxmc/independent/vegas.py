@@ -8,7 +8,6 @@ Arrays have axes `(dimension, channel, ...)`, and points `(dimension, replicate,
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,35 +39,71 @@ class Maps:
     widths: jax.Array
     count: jax.Array  # of the channels that are in use. The others are spare.
     reach: jax.Array  # the least and the greatest x, on a leading axis
+    span: jax.Array  # the same of t
     edges: Any = None  # of the bins, in t
     log_densities: Any = None  # of x, roughly, between the points of `_grid`
 
-    def profiled(self, measure: Height, bins: int) -> "Maps":
-        """With bins that fit the integrand along each axis through each peak."""
-        rungs, edges = self._grid(RUNGS - 1), self._grid(bins)
-        line = jnp.clip(self.centres[..., None] + self.widths[..., None] * jnp.sinh(rungs), *self.reach[..., None])
-        axes = jnp.eye(len(line), dtype=bool)[..., None, None]
-        logs = measure(jnp.where(axes, line, self.centres[:, None, :, None])) + jnp.log(jnp.cosh(rungs))
-        logs = jnp.nan_to_num(jnp.maximum(logs - logs.max(-1, keepdims=True), -20))
-        spreading = _interpolation(RUNGS, (np.arange(bins) + 0.5) / bins * (RUNGS - 1)).astype(logs.dtype)
-        blank = dataclasses.replace(self, edges=edges, log_densities=jnp.zeros_like(edges[..., 1:]))
-        return blank._rebinned(lambda k, old: jnp.exp(_TEMPER * matmul(logs[:, k], spreading)) * jnp.diff(old))
+    @staticmethod
+    def around(centres: jax.Array, widths: jax.Array, count: jax.Array, reach: jax.Array, bins: int) -> "Maps":
+        """With bins that have yet to be fitted."""
+        maps = Maps(centres, widths, count, reach, _arcsinh((reach - centres) / widths))
+        return dataclasses.replace(
+            maps, edges=maps._grid(bins), log_densities=jnp.zeros((*centres.shape, bins), reach.dtype)
+        )
 
-    def refined(self, squares: jax.Array, effective: jax.Array) -> "Maps":
-        """Given the sum of the squared terms in each cell, from an `effective` number of points in each channel."""
-        place = jnp.arange(CELLS, dtype=self.edges.dtype)
-        spreading = _interpolation(CELLS, (np.arange(self.bins) + 0.5) * CELLS / self.bins - 0.5).astype(place.dtype)
+    def profile(self, measure: Height) -> jax.Array:
+        """The log of the integrand's density in t, at `RUNGS` along each axis through each peak, less its greatest."""
+        rungs = self._grid(RUNGS - 1)
+        x, slopes = _sinh(rungs)
+        line = jnp.clip(self.centres[..., None] + self.widths[..., None] * x, *self.reach[..., None])
+        axes = jnp.eye(len(line), dtype=bool)[..., None, None]
+        logs = measure(jnp.where(axes, line, self.centres[:, None, :, None])) + jnp.log(slopes)
+        return jnp.fmax(logs - logs.max(-1, keepdims=True), -20)
+
+    def refined(self, fresh: jax.Array, profile: jax.Array, squares: jax.Array, effective: jax.Array) -> "Maps":
+        """With bins fitted to the `profile` if they are `fresh`, and otherwise to the terms of a round.
+
+        Those are given as the sum of their `squares` in each cell, and their `effective` number in each channel.
+        """
+        dtype, bins = self.edges.dtype, self.bins
+        grid, levels, middles = (
+            self._grid(bins),
+            np.linspace(0, 1, bins + 1, dtype=dtype),
+            (np.arange(bins) + 0.5) / bins,
+        )
+        from_rungs, from_cells = (
+            _interpolation(RUNGS, middles * (RUNGS - 1)),
+            _interpolation(CELLS, middles * CELLS - 0.5),
+        )
+        apart = np.abs(np.arange(CELLS, dtype=dtype)[:, None] - np.arange(CELLS, dtype=dtype))
 
         def weights(k: jax.Array, edges: jax.Array) -> jax.Array:
-            kernel = jnp.exp(-jnp.abs(place[:, None] - place) / (CELLS * _SMOOTHING * (1 + effective[k]) ** -0.4))
-            found = jnp.nan_to_num(_normalized(jnp.sqrt(matmul(squares[:, k], kernel / kernel.sum(0)))))
-            shares = matmul((effective[k] * found + _TRUST / CELLS) / (effective[k] + _TRUST), spreading) * CELLS
+            kernel = jnp.exp(-apart / (CELLS * _SMOOTHING * (1 + effective[k]) ** -0.4))
+            found = _normalized(jnp.sqrt(matmul(squares[:, k], kernel) / kernel.sum(0)) + 1e-20)
+            shares = (effective[k] * CELLS * found + _TRUST) / (effective[k] + _TRUST)
             # A wide bin beside narrow ones would hide the foot of a peak at one of its ends.
             gaps = jnp.pad(jnp.diff(edges), [(0, 0), (1, 1)], constant_values=jnp.inf)
             jumps = jnp.log(gaps[:, 1:-1] / jnp.minimum(gaps[:, :-2], gaps[:, 2:]))
-            return shares + _GRADING * jnp.where((jumps > 0) & (jumps < jnp.inf), jumps, 0)
+            later = matmul(shares, from_cells.astype(dtype)) + _GRADING * jnp.where(
+                (jumps > 0) & (jumps < jnp.inf), jumps, 0
+            )
+            first = jnp.exp(_TEMPER * matmul(profile[:, k], from_rungs.astype(dtype))) * gaps[:, 1:-1]
+            return _normalized(jnp.where(fresh, first, later)) + _FLOOR * _normalized(jnp.diff(_arcsinh(edges / 4)))
 
-        return self._rebinned(weights)
+        def rebin(k: jax.Array, maps: Maps) -> Maps:
+            old, at = maps.edges[:, k], grid[:, k]
+            mass = jnp.cumulative_sum(weights(k, old), axis=-1, include_initial=True) / (1 + _FLOOR)
+            new, below = jax.vmap(jax.vmap(jnp.interp))(
+                jnp.stack([jnp.broadcast_to(levels, at.shape), at]), jnp.stack([mass, old]), jnp.stack([old, mass])
+            )
+            new = jnp.where(jnp.isfinite(new) & (levels > 0) & (levels < 1), new, old)
+            lengths = maps.widths[:, k, None] * jnp.diff(at) * _sinh(at[:, 1:])[1]
+            logs = jnp.nan_to_num(jnp.log(jnp.maximum(jnp.diff(below), 1e-7)) - jnp.log(lengths), posinf=0)
+            return dataclasses.replace(
+                maps, edges=maps.edges.at[:, k].set(new), log_densities=maps.log_densities.at[:, k].set(logs)
+            )
+
+        return jax.lax.fori_loop(jnp.int32(0), self.count, rebin, self)
 
     @property
     def bins(self) -> int:
@@ -89,20 +124,26 @@ class Maps:
         middle, before, after = (self._look_up(x, channel, place) for x in (middles, gaps[..., :-1], gaps[..., 1:]))
         past = place - jnp.floor(place)
         t = middle + (after * past**2 - before * (1 - past) ** 2) / 2
-        growth = jnp.exp(t)
-        x = jnp.clip(centre + width * (growth - 1 / growth) / 2, first, last)
-        return Mapped(x, width * (growth + 1 / growth) / 2 * (self.bins * (before + (after - before) * past)), t)
+        x, slope = _sinh(t)
+        jacobians = width * slope * (self.bins * (before + (after - before) * past))
+        return Mapped(jnp.clip(centre + width * x, first, last), jacobians, t)
+
+    def scattered(self, channel: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """One point of each `channel`, in the middle of some bin on each axis, and its Jacobians. It needs no key."""
+        rows = np.arange(len(self.edges))[:, None]
+        bins = np.random.default_rng(0).integers(self.bins // 8, self.bins * 7 // 8, (len(rows), len(channel)))
+        left, right = self.edges[rows, channel, bins + np.arange(2)[:, None, None]]
+        (x, slope), width = _sinh((left + right) / 2), self.widths[:, channel]
+        return self.centres[:, channel] + width * x, width * slope * self.bins * (right - left)
 
     def coordinate(self, x: jax.Array, channel: jax.Array) -> jax.Array:
         """t."""
-        z = (x - self.centres[:, None, channel, None]) / self.widths[:, None, channel, None]
-        size = jnp.abs(z)  # not arcsinh, which takes three times as long
-        return jnp.sign(z) * jnp.log(size + jnp.where(size < 1e4, jnp.sqrt(1 + size**2), size))
+        return _arcsinh((x - self.centres[:, None, channel, None]) / self.widths[:, None, channel, None])
 
     def log_density(self, t: jax.Array, channel: jax.Array) -> jax.Array:
         """Of x, roughly."""
-        start, stop = self._roots[:, :, None, channel, None]
-        place = (jnp.sign(t) * jnp.sqrt(jnp.abs(t)) - start) * (self.bins / (stop - start))
+        start, stop = _root(self.span)[:, :, None, channel, None]
+        place = (_root(t) - start) * (self.bins / (stop - start))
         return self._look_up(self.log_densities, channel, jnp.clip(jnp.nan_to_num(place), 0, self.bins - 1)).sum(0)
 
     def cells(self, z: jax.Array, channel: jax.Array) -> jax.Array:
@@ -116,37 +157,28 @@ class Maps:
     def _look_up(self, table: jax.Array, channel: jax.Array, place: jax.Array) -> jax.Array:
         return table.ravel().at[self._index(channel, place, self.bins)].get(mode="promise_in_bounds")
 
-    @property
-    def _roots(self) -> jax.Array:
-        t = jnp.arcsinh((self.reach - self.centres) / self.widths)
-        return jnp.sign(t) * jnp.sqrt(jnp.abs(t))
-
     def _grid(self, count: int) -> jax.Array:
         """The ends of `count` intervals of t that are even in its root, and so shortest near the peak."""
-        start, stop = self._roots[..., None]
-        roots = start + (stop - start) * np.linspace(0, 1, count + 1, dtype=start.dtype)
-        ends = jnp.arcsinh((self.reach - self.centres) / self.widths)
-        return (roots * jnp.abs(roots)).at[..., 0].set(ends[0]).at[..., -1].set(ends[1])
+        (low, high), (start, stop) = self.span[..., None], _root(self.span)[..., None]
+        levels = np.linspace(0, 1, count + 1, dtype=start.dtype)
+        roots = start + (stop - start) * levels
+        return jnp.where(levels == 0, low, jnp.where(levels == 1, high, roots * jnp.abs(roots)))
 
-    def _rebinned(self, weights: Callable[[jax.Array, jax.Array], jax.Array]) -> "Maps":
-        """With bins that share evenly the `weights(channel, edges)` of the old ones, and a floor."""
-        grid, levels = self._grid(self.bins), np.linspace(0, 1, self.bins + 1, dtype=self.edges.dtype)
 
-        def one(k: jax.Array, maps: Maps) -> Maps:
-            old, at = maps.edges[:, k], grid[:, k]
-            shares = _normalized(weights(k, old)) + _FLOOR * _normalized(jnp.diff(jnp.arcsinh(old / 4)))
-            mass = jnp.cumulative_sum(_normalized(shares), axis=-1, include_initial=True)
-            new, below = jax.vmap(jax.vmap(jnp.interp))(
-                jnp.stack([jnp.broadcast_to(levels, at.shape), at]), jnp.stack([mass, old]), jnp.stack([old, mass])
-            )
-            new = jnp.where(jnp.isfinite(new) & (levels > 0) & (levels < 1), new, old)
-            lengths = maps.widths[:, k, None] * jnp.diff(at) * jnp.cosh(at[:, 1:])
-            logs = jnp.nan_to_num(jnp.log(jnp.maximum(jnp.diff(below), 1e-7)) - jnp.log(lengths), posinf=0)
-            return dataclasses.replace(
-                maps, edges=maps.edges.at[:, k].set(new), log_densities=maps.log_densities.at[:, k].set(logs)
-            )
+def _sinh(t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """And cosh, from the same exponential."""
+    growth = jnp.exp(t)
+    return (growth - 1 / growth) / 2, (growth + 1 / growth) / 2
 
-        return jax.lax.fori_loop(jnp.int32(0), self.count, one, self)
+
+def _arcsinh(z: jax.Array) -> jax.Array:
+    """With one logarithm, where JAX's takes two. Its error near 0 is that of `_sinh`."""
+    size = jnp.abs(z)
+    return jnp.sign(z) * jnp.log(size + jnp.where(size < 1e9, jnp.sqrt(1 + size**2), size))
+
+
+def _root(t: jax.Array) -> jax.Array:
+    return jnp.sign(t) * jnp.sqrt(jnp.abs(t))
 
 
 def _normalized(weights: jax.Array) -> jax.Array:

@@ -78,7 +78,7 @@ class WeightedDraws:
             if smooth:
                 smoothed = pareto_smooth(one._log_weights) + jax.nn.logsumexp(one._log_weights)
                 source = dataclasses.replace(source, log_weights=smoothed[:, None])
-            return source.expectation(f, one.reliable if self_normalize else ~source.broken, advice, self_normalize)
+            return source.expectation(f, one.reliable if self_normalize else one._covers(f), advice, self_normalize)
 
         advice = self._advice(
             " For a rare event under a normalised target, pass self_normalize=False." * self_normalize
@@ -100,6 +100,10 @@ class WeightedDraws:
     def _log_weights(self) -> jax.Array:
         assert self.source.log_weights is not None
         return self.source.log_weights[..., 0]
+
+    def _covers(self, f: Callable[[PyTree], PyTree] | None) -> jax.Array:
+        """Whether the draws stand for the target wherever `f` is not zero."""
+        return ~self.source.broken
 
     def _each(self, fn: Callable[["WeightedDraws"], Any]) -> Any:
         return each_result(fn, self, self.reliable)

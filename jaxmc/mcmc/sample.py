@@ -219,7 +219,7 @@ def _draw_and_judge(
             "dtype or constraint."
         )
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
-    history = history.after(segment.length, audit(job.model, kernel, last, history.key_bits, chain_axis=0) | rounded)
+    history = history.after(segment.length, audit(job.model, kernel, last, history.key_bits, settled=True) | rounded)
     store = chains.moments if job.streaming else packs
     kernel = with_snapshots(kernel, bound)
     run = Run.of(live, causes, kernel, chains.state, store, last, verdict, history, num_draws, driver.execution.device)

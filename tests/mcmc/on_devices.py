@@ -52,7 +52,7 @@ def one_process():
         args = (jax.device_put(data, place),)
         run = short(key(), lambda x, y: normal(x - y) / 5000, 0.0, jaxmc.random_walk(), args=args, num_chains=512)
         assert abs(run.last_position.std() - 1) < 0.15
-    hop = jaxmc.metropolis(lambda key, x: x + 1)  # which holds no array, so that only the start has a device
+    hop = jaxmc.metropolis(lambda key, x: 5 - x)  # which holds no array, so that only the start has a device
     run = short(key(), lambda x: 0.0, jax.device_put(jnp.zeros(()), jax.devices()[3]), hop, num_draws=5)
     np.testing.assert_array_equal(run.last_position, 5)
     results_follow_the_inputs(jax.devices()[2])
