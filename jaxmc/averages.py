@@ -102,7 +102,7 @@ def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tu
     """`f`, or for None the position itself, with floats for results, and the `Variation` of each of their leaves."""
     if not (f is None or callable(f)):
         raise TypeError(f"expectation takes a function of one position, not {type(f).__name__}.")
-    dtypes = []
+    dtypes: list[Any] = []
 
     def floats(x: PyTree) -> PyTree:
         value = x if f is None else f(x)

@@ -90,11 +90,12 @@ class Estimate:
         inputs = stopped((terms, sound, one_hit, flags))
         kinds = kinds or (Variation.ANY,) * len(jax.tree.leaves(terms.value))
         if is_traced(inputs):
-            return Estimate(terms, *_judge(*inputs, kinds), advice, "estimate")
-        devices = {device for leaf in committed(inputs) for device in leaf.devices()}
-        with np.errstate(all="ignore"):
-            verdict = _judge.fn(*to_host(inputs), kinds)
-        return Estimate(terms, *to_device(verdict, devices.pop() if len(devices) == 1 else None), advice, "estimate")
+            verdict = _judge(*inputs, kinds)
+        else:
+            devices = {device for leaf in committed(inputs) for device in leaf.devices()}
+            with np.errstate(all="ignore"):
+                verdict = to_device(_judge.fn(*to_host(inputs), kinds), devices.pop() if len(devices) == 1 else None)
+        return Estimate(terms=terms, advice=advice, noun="estimate", **verdict)
 
     @property
     def value(self) -> PyTree:
@@ -150,7 +151,7 @@ def _judge(terms: Terms, sound: Any, one_hit: Any, flags: dict[str, Any], kinds:
     for i, (value, kind) in enumerate(zip(values, kinds, strict=True)):
         largest, few, heavy = (x[ends[i] - value.size : ends[i]].reshape(value.shape) for x in tail or ())
         error, rounding = standard_error(replicates[i]), xp.finfo(value.dtype).eps * xp.abs(value)
-        floor = rounding + xp.abs(biases[i]) if biases else 0
+        floor = xp.maximum(rounding, xp.abs(biases[i])) if biases else 0
         matters, flat, finite = largest > rounding + floor, largest == 0, xp.isfinite(value).all()
         if kind is Variation.COUNT:
             floor, few = floor + xp.where(flat, one_hit, 2 * largest * few), False
@@ -162,9 +163,11 @@ def _judge(terms: Terms, sound: Any, one_hit: Any, flags: dict[str, Any], kinds:
             [~finite & sound, xp.any(heavy & matters) & finite, few & finite, (kind is Variation.COUNT) & flat.any()]
         )
     *columns, unseen = xp.asarray(verdicts, bool).reshape(-1, 4).T
-    found = dict(zip(_FOUND, columns, strict=True)) | {"source": xp.broadcast_to(xp.logical_not(sound), unseen.shape)}
-    found |= {name: found.get(name, False) | flag for name, flag in flags.items()}
-    return structure.unflatten(stderr), sound & ~xp.stack(list(found.values())).any(), found, unseen
+    found, clear = dict(zip(_FOUND, columns, strict=True)), xp.zeros_like(unseen)
+    for name, flag in [("source", xp.logical_not(sound)), *flags.items()]:
+        found[name] = found.get(name, clear) | flag
+    reliable = sound & ~xp.stack(list(found.values())).any()
+    return {"stderr": structure.unflatten(stderr), "reliable": reliable, "flags": found, "unseen": unseen}
 
 
 def standard_error(replicates: Any) -> Any:

@@ -68,7 +68,8 @@ def find_peaks(noise: Noise, integrand: Integrand, search: Search) -> Peaks:
         return Peaks(x[:, best[:1]], integrand.scale, heights[:1], log_units)
     measure = functools.partial(height, integrand, log_units)
     starts = _one_in_each_basin(measure, x[:, best], heights, integrand.scale, search.starts)
-    return Peaks(*_climb(measure, integrand, x[:, best[starts]], heights[starts], search.steps), log_units)
+    centres, widths, heights = _climb(measure, integrand, x[:, best[starts]], heights[starts], search.steps)
+    return Peaks(centres, widths, heights, log_units)
 
 
 def distinct(peaks: Peaks, room: int) -> tuple[jax.Array, jax.Array]:

@@ -56,11 +56,11 @@ class AcceptedDraws:
             terms = Terms(value + change.value, replicates + change.replicates, change.parts)
             return Estimate.of(terms, ~one.source.broken, _ADVICE)
 
-        return reported(self._each(total))
+        return reported(self._each(total), "source")
 
     def expectation(self, f: Callable[[PyTree], PyTree] | None = None) -> Estimate:
         """The mean of `f(x)`, or of x. It is differentiable to any order in the target and in `f`."""
-        return reported(self._each(lambda one: one.source.expectation(f, ~one.source.broken, _ADVICE)))
+        return reported(self._each(lambda one: one.source.expectation(f, ~one.source.broken, _ADVICE)), "source")
 
     def __repr__(self) -> str:
         return f"AcceptedDraws({self.source.groups.num_chains} draws, acceptance_rate={self.acceptance_rate})"

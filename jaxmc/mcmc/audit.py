@@ -26,8 +26,8 @@ _PAIRS = 64  # of a value and a proposal, so that a fault in 5% of the moves is 
 def audit(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array, settled: bool = False) -> Any:
     """Raise what is found in a few chains. Under a trace, return whether anything was.
 
-    A run's last positions are `settled`, and have their chains first. Only those are tested for support and symmetry, since a start may
-    lie where the target has no mass, or where no move returns.
+    A run's last positions are `settled`, and have their chains first. Only those are tested for support and symmetry,
+    since a start may lie where the target has no mass, or where no move returns.
     """
     faults: combinator.Faults = {}
     if any(hasattr(part, "audit") for part in combinator.innermost(kernel)):
