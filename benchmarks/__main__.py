@@ -16,6 +16,7 @@ SECTIONS = [
     "modes",
     "hard",
     "independent",
+    "calibration",
     "overheads",
     "scaling",
     "backend",

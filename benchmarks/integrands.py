@@ -1,9 +1,14 @@
 """Integrands with exact integrals, in families. Each takes a point and then its parameters, and works in NumPy too."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
+
+import jaxmc
 
 INF = np.inf
 
@@ -126,12 +131,29 @@ def _tails(least, most):
 
 # Each family's maker of a case, and its dimensions. Under even points, the last two have no variance.
 FAMILIES = {
-    **{f"Genz {f.__name__.replace('_', ' ')}": (genz(f), (1, 2, 3, 5, 10)) for f in GENZ},
+    **{f"Genz {f.__name__.replace('_', ' ')}": (genz(f), (1, 2, 4, 6, 10)) for f in GENZ},
     "a peak on +-10^4": (_peak_between(-1e4, 1e4), (1, 2, 4)),
     "a peak on all space": (_peak_between(-INF, INF), (1, 2, 4)),
     "three peaks": (several_peaks, (1, 2, 4, 6)),
-    "poles, powers -0.1 to -0.45": (_poles(0.1, 0.45), (1, 2, 3)),
-    "tails, powers -1.6 to -4": (_tails(1.6, 4), (1, 2, 3)),
+    "poles, powers -0.1 to -0.45": (_poles(0.1, 0.45), (1, 2, 4)),
+    "tails, powers -1.6 to -4": (_tails(1.6, 4), (1, 2, 4)),
     "poles, powers -0.5 to -0.95": (_poles(0.5, 0.95), (1, 2)),
     "tails, powers -1.05 to -1.5": (_tails(1.05, 1.5), (1, 2)),
 }
+
+
+def integrate(key, case, num_points):
+    """By `jaxmc.integrate` under `jit`, with one program for all the families, which saves minutes of compiling."""
+    which = _ONE_ROW.index(case.f) if case.f in _ONE_ROW else len(_ONE_ROW) + (len(case.parameters[0]) > 1)
+    rows = (np.broadcast_to(x, (3, len(case.lower))) for x in case.parameters)
+    return _integrate(key, case.lower, case.upper, num_points, which, *rows)
+
+
+_ONE_ROW = [*GENZ, pole, power_tail]
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _integrate(key, lower, upper, num_points, which, a, b):
+    choices = [lambda x, f=f: f(x, jnp, a[0], b[0]) for f in _ONE_ROW]
+    choices += [lambda x, n=n: normals(x, jnp, a[:n], b[:n]) for n in (1, 3)]
+    return jaxmc.integrate(key, lambda x: jax.lax.switch(which, choices, x), lower, upper, num_points)

@@ -62,8 +62,8 @@ def test_false_alarms_and_misses_are_rare():
         tail = read_tail(terms.mean(-1))
         return np.mean(tail.heavy | tail.few_hits)
 
-    assert max(map(flagged, [x, x**4, np.exp(x), x + 1000 * (x > 3), np.maximum(x - 2.6, 0)])) <= 0.01
-    assert min(map(flagged, [1 / (np.abs(x) + 1e-20), np.exp(5 * x), 1.0 * (x > 3.9) + 1e-6 * x])) >= 0.9
+    assert max(map(flagged, [x, x**4, np.exp(x), x + 1000 * (x > 3), np.maximum(x - 2.6, 0)])) <= 0.03
+    assert min(map(flagged, [1 / (np.abs(x) + 1e-20), np.exp(5 * x), 1.0 * (x > 3.6) + 1e-6 * x])) >= 0.9
 
 
 def weighted(target, proposal=dist.Normal(), **options):

@@ -19,6 +19,7 @@ from jaxmc.random.noise import Noise
 _MOST_CHANNELS, _MOST_ROUNDS = 16, 7
 _REPLICATES = 8  # in a round, whose spread shows how well its maps did
 _NEGLIGIBLE = 1e-9  # of the mass, in one point's term
+_TINY = 2**18  # evaluations times their width, which take about 20 ms unoptimised, and 2 s to optimise
 _MARGIN = 0.3  # of the extent of the mass, which is added to each side of it
 
 
@@ -36,7 +37,7 @@ class Budget(NamedTuple):
     def within(budget: int, dimension: int, most_points: int, compare: bool) -> "Budget":
         search = Search.within(budget, dimension)
         channels = min(max(search.starts, 1), _MOST_CHANNELS)
-        points = max(power_of_two(min(budget // 40, most_points)), _REPLICATES * CHUNKS)
+        points = max(power_of_two(min(budget // 40, max(budget // 512, 2**13), most_points)), _REPLICATES * CHUNKS)
         probes = channels * dimension * RUNGS + (6 * dimension + 1) * max(search.starts, 4)
         bins = 512 if dimension <= 64 else 2 * CELLS
         rounds = min(max(budget // (5 * points), 1), _MOST_ROUNDS)
@@ -66,7 +67,7 @@ class _Round(NamedTuple):
     means: jax.Array  # of each entry and replicate
 
 
-@compiled(quick=True, static=(2, 3))
+@compiled(quick=True, static=(2, 3), tiny=lambda integrand, _, budget, __: budget.cost * integrand.f.width < _TINY)
 def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bool) -> Adapted:
     noise, dimension, dtype = Noise.of(key_bits, 1)["adapt"], integrand.dimension, integrand.lower.dtype
     peaks = find_peaks(noise["search"], integrand, budget.search)
@@ -137,8 +138,8 @@ def _is_better(integrand: Integrand, peaks: Peaks, adapted: jax.Array, z: jax.Ar
     disagree = jnp.abs(means[0] - means[1]).mean(-1) > 10 * errors.sum(0) + 0.02
     tall = peaks.heights > 1 + jax.nn.logsumexp(jnp.log(sizes) - peaks.log_units)
     rare = jnp.minimum(jnp.log(2 * peaks.widths / integrand.scale), 0).sum(0) < jnp.log(4 / z[0].size)
-    # Without a map the error falls faster than on this small trial.
-    worse = errors[0].sum() > 1.5 * errors[1].sum()
+    # Without a map the error falls faster than on this small trial, and a point costs less.
+    worse = errors[0].sum() > 3 * errors[1].sum()
     return worse | disagree.any() | jnp.any(rare & tall) | jnp.isinf(jnp.stack(integrand.limits)).any()
 
 

@@ -39,7 +39,11 @@ class _Totals(NamedTuple):
     size: jax.Array  # the integral of the absolute value
 
 
-@compiled(static=(4,))
+def _is_brief(integrand: Integrand, *others: Any) -> bool:
+    return others[-1].replicates * others[-1].length * integrand.f.width < 2**20
+
+
+@compiled(static=(4,), quick=_is_brief)
 def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: jax.Array, stream: Stream) -> Any:
     """Its `Terms`, and for each leaf the flags of the problems that they do not show."""
     noise = Noise.of(key_bits, stream.replicates * stream.size)["estimate"]
@@ -62,7 +66,8 @@ def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: 
         means = jnp.moveaxis(total.means, -1, 0)
         rounding = jnp.finfo(means.dtype).eps * (1 if adapted is None else jnp.where(adapted.used, 4, 1)) * total.size
         parts = jnp.moveaxis(total.parts, (-1, -2), (0, 1)) / stream.replicates
-        results = [means[0] + jnp.mean(means - means[0], 0), means, parts, rounding + sum(omitted)]
+        # Twice what is omitted, since that is itself a rough figure, and for a derivative too low.
+        results = [means[0] + jnp.mean(means - means[0], 0), means, parts, rounding + 2 * sum(omitted)]
         return nan_where(~jnp.all(integrand.lower <= integrand.upper), results)
 
     results = list(map(terms, totals, *omitted))
@@ -71,15 +76,14 @@ def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: 
         for name, masses in zip(("cut_off", "missed"), omitted, strict=True)
     }
     flags["no_mass"] = [varies & ~total.size.any() for total, varies in zip(totals, integrand.f.varying, strict=True)]
-    return Terms(*(structure.unflatten(x[i] for x in results) for i in range(4))), {
-        name: jnp.stack(flag) for name, flag in flags.items()
-    }
+    fields = (structure.unflatten(x[i] for x in results) for i in range(4))
+    return Terms(*fields), {name: jnp.stack(flag) for name, flag in flags.items()}
 
 
 def _total(
     noise: Noise, integrand: Integrand, stream: Stream, terms: Callable[..., PyTree], chunks: int = CHUNKS
 ) -> list[_Totals]:
-    """Of each leaf of `terms(block, z, chunk)`, for points shaped `(dimension, replicate, chunk, point)`."""
+    """Of each leaf of `terms(block, z, chunk, weight)`, for points shaped `(dimension, replicate, chunk, point)`."""
     (replicates, length, size, sobol), dimension, dtype = stream, integrand.dimension, integrand.lower.dtype
     draw = functools.partial(sobol_block, length=length) if sobol else random_block
     chunks = min(chunks, power_of_two(length))
@@ -87,11 +91,8 @@ def _total(
     shape = replicates, max(size // run, 1), min(size, run)
     # Each replicate is bent a little differently. Otherwise all would cross a step in the same cell, and could agree
     # by luck on which side of it their points fall.
-    bend = (
-        min(16 / length, 0.25 / dimension)
-        * sobol
-        * (2 * noise["bend"].resized(replicates).uniform((dimension,), dtype) - 1)
-    )
+    most = min(16 / length, 0.25 / dimension) if sobol else 0
+    bend = most * (2 * noise["bend"].resized(replicates).uniform((dimension,), dtype) - 1)
 
     @jax.checkpoint
     def sums(block: jax.Array, chunk: jax.Array) -> list[tuple[jax.Array, jax.Array]]:

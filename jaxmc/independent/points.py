@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.fusion import unfused
 from jaxmc.random.noise import Noise
 
 MAX_SOBOL = 21201  # dimensions
@@ -30,6 +31,13 @@ def sobol_block(
     Each replicate has its own nested scramble (Owen 1995), by the hash of Laine and Karras with Burley's (2020)
     constants. That hash lets low bits change high ones, so the digits are held in reverse.
     """
+    # XLA would otherwise repeat the hash in every loop that reads the points.
+    return unfused(_sobol_block, (dimension, replicates, size, dtype, length), noise, block)
+
+
+def _sobol_block(
+    dimension: int, replicates: int, size: int, dtype: jnp.dtype, length: int, noise: Noise, block: jax.Array
+) -> jax.Array:
     directions, inner = _reversed_directions(dimension, max(length - 1, 1).bit_length()), size.bit_length() - 1
     table = np.zeros((dimension, 1), _word)
     for bit in range(inner):

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.fusion import unfused
 from jaxmc.core.tree import matmul, pytree
 from jaxmc.independent.peaks import Height
 from jaxmc.independent.points import unsigned
@@ -41,15 +42,15 @@ class Maps:
     reach: jax.Array  # the least and the greatest x, on a leading axis
     span: jax.Array  # the same of t
     edges: Any = None  # of the bins, in t
+    controls: Any = None
     log_densities: Any = None  # of x, roughly, between the points of `_grid`
 
     @staticmethod
     def around(centres: jax.Array, widths: jax.Array, count: jax.Array, reach: jax.Array, bins: int) -> "Maps":
         """With bins that have yet to be fitted."""
         maps = Maps(centres, widths, count, reach, _arcsinh((reach - centres) / widths))
-        return dataclasses.replace(
-            maps, edges=maps._grid(bins), log_densities=jnp.zeros((*centres.shape, bins), reach.dtype)
-        )
+        blank = (jnp.zeros((*centres.shape, length), reach.dtype) for length in (bins + 2, bins))
+        return Maps(centres, widths, count, reach, maps.span, maps._grid(bins), *blank)
 
     def profile(self, measure: Height) -> jax.Array:
         """The log of the integrand's density in t, at `RUNGS` along each axis through each peak, less its greatest."""
@@ -99,9 +100,8 @@ class Maps:
             new = jnp.where(jnp.isfinite(new) & (levels > 0) & (levels < 1), new, old)
             lengths = maps.widths[:, k, None] * jnp.diff(at) * _sinh(at[:, 1:])[1]
             logs = jnp.nan_to_num(jnp.log(jnp.maximum(jnp.diff(below), 1e-7)) - jnp.log(lengths), posinf=0)
-            return dataclasses.replace(
-                maps, edges=maps.edges.at[:, k].set(new), log_densities=maps.log_densities.at[:, k].set(logs)
-            )
+            changes = {"edges": new, "controls": _controls(new), "log_densities": logs}
+            return dataclasses.replace(maps, **{name: vars(maps)[name].at[:, k].set(x) for name, x in changes.items()})
 
         return jax.lax.fori_loop(jnp.int32(0), self.count, rebin, self)
 
@@ -118,11 +118,10 @@ class Maps:
     def warp(self, z: jax.Array, channel: jax.Array) -> Mapped:
         """The images of points of the cube, given each chunk's `channel`."""
         centre, width, first, last = (x[:, None, channel, None] for x in (self.centres, self.widths, *self.ends))
-        middles = self.edges[..., 1:] / 2 + self.edges[..., :-1] / 2
-        mirrored = [2 * self.edges[..., end] - middles[..., end] for end in (np.s_[:1], np.s_[-1:])]
-        gaps, place = jnp.diff(middles, prepend=mirrored[0], append=mirrored[1]), unsigned(z) * self.bins
-        middle, before, after = (self._look_up(x, channel, place) for x in (middles, gaps[..., :-1], gaps[..., 1:]))
-        past = place - jnp.floor(place)
+        place = unsigned(z) * self.bins
+        past, index = place - jnp.floor(place), self._index(channel, place, self.bins + 2)
+        left, middle, right = (_look_up(self.controls, index + i) for i in range(3))
+        before, after = middle - left, right - middle
         t = middle + (after * past**2 - before * (1 - past) ** 2) / 2
         x, slope = _sinh(t)
         jacobians = width * slope * (self.bins * (before + (after - before) * past))
@@ -144,7 +143,8 @@ class Maps:
         """Of x, roughly."""
         start, stop = _root(self.span)[:, :, None, channel, None]
         place = (_root(t) - start) * (self.bins / (stop - start))
-        return self._look_up(self.log_densities, channel, jnp.clip(jnp.nan_to_num(place), 0, self.bins - 1)).sum(0)
+        index = self._index(channel, jnp.clip(jnp.nan_to_num(place), 0, self.bins - 1), self.bins)
+        return _look_up(self.log_densities, index).sum(0)
 
     def cells(self, z: jax.Array, channel: jax.Array) -> jax.Array:
         """Each coordinate's place among the `CELLS` of all axes and channels."""
@@ -154,15 +154,29 @@ class Maps:
         row = jnp.arange(len(place), dtype=jnp.int32)[:, None, None, None] * self.centres.shape[1] + channel[:, None]
         return row * length + place.astype(jnp.int32)
 
-    def _look_up(self, table: jax.Array, channel: jax.Array, place: jax.Array) -> jax.Array:
-        return table.ravel().at[self._index(channel, place, self.bins)].get(mode="promise_in_bounds")
-
     def _grid(self, count: int) -> jax.Array:
         """The ends of `count` intervals of t that are even in its root, and so shortest near the peak."""
         (low, high), (start, stop) = self.span[..., None], _root(self.span)[..., None]
         levels = np.linspace(0, 1, count + 1, dtype=start.dtype)
         roots = start + (stop - start) * levels
         return jnp.where(levels == 0, low, jnp.where(levels == 1, high, roots * jnp.abs(roots)))
+
+
+def _look_up(table: jax.Array, index: jax.Array) -> jax.Array:
+    """In a loop of its own, since XLA would not vectorise one that has a gather in it."""
+    return unfused(_gather, (), table.ravel(), index)
+
+
+def _gather(table: jax.Array, index: jax.Array) -> jax.Array:
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _controls(edges: jax.Array) -> jax.Array:
+    """The spline's control points: the middles of the bins, and their mirror images at both ends."""
+    middles = edges[..., 1:] / 2 + edges[..., :-1] / 2
+    return jnp.concatenate(
+        [2 * edges[..., :1] - middles[..., :1], middles, 2 * edges[..., -1:] - middles[..., -1:]], -1
+    )
 
 
 def _sinh(t: jax.Array) -> tuple[jax.Array, jax.Array]:

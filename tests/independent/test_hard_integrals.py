@@ -58,38 +58,29 @@ def test_an_integral_on_a_line_is_right_or_says_why_not(name):
             assert_covers(estimate, expected, 2e-3 * expected)
 
 
-@jax.jit
-def in_four_dimensions(key, which, lower, upper, a, b):
-    choices = [lambda x, f=f: f(x, jnp, a[0], b[0]) for f in SEPARABLE] + [lambda x: integrands.normals(x, jnp, a, b)]
-    return jaxmc.integrate(key, lambda x: jax.lax.switch(which, choices, x), lower, upper, 30_000)
-
-
-SEPARABLE = [*integrands.GENZ, integrands.pole, integrands.power_tail]
-
-
 def test_two_equal_peaks_both_count():
-    centres, sds = np.repeat([[1 / 3], [2 / 3], [9]], 4, 1), np.full((3, 4), 0.05)
+    peaks = np.repeat([[1 / 3], [2 / 3], [9]], 4, 1), np.full((3, 4), 0.05)  # the third is outside
+    case = integrands.Case(integrands.normals, np.zeros(4), np.ones(4), peaks, 2)
     for number in range(20):
-        assert_covers(in_four_dimensions(key(number), len(SEPARABLE), np.zeros(4), np.ones(4), centres, sds), 2, 0.01)
+        assert_covers(integrands.integrate(key(number), case, 30_000), 2, 0.01)
 
 
 @pytest.mark.parametrize("family", list(integrands.FAMILIES)[:-2])
 def test_part_of_the_calibration(family):
     rng, scores = np.random.default_rng(0), []
     for number in range(20):
-        f, lower, upper, parameters, exact = integrands.FAMILIES[family][0](rng, 4)
-        copies = 3 if f is integrands.normals and len(parameters[0]) == 1 else 1
-        which, rows = [*SEPARABLE, f].index(f), (np.broadcast_to(x, (3, 4)) for x in parameters)
-        estimate = in_four_dimensions(key(number), which, lower, upper, *rows)
-        scores += [(estimate.value - copies * exact) / estimate.stderr] * bool(estimate.reliable)
+        case = integrands.FAMILIES[family][0](rng, 4)
+        estimate = integrands.integrate(key(number), case, 30_000)
+        scores += [(estimate.value - case.exact) / estimate.stderr] * bool(estimate.reliable)
     assert len(scores) >= 18 and np.abs(scores).max() < 5 and 0.4 < np.std(scores) < 1.8
 
 
 def test_derivatives_at_a_pole_and_past_an_overflow(unoptimised):
     def integrals(a):
-        return jaxmc.integrate(key(), lambda x: [x**-a * (x < 1), x**4 * jnp.exp(-a * x)], 0.0, INF, 30_000)
+        return jaxmc.integrate(key(), lambda x: [x**-a * jnp.exp(-x), x**4 * jnp.exp(-a * x)], 0.0, INF, 30_000)
 
-    assert_covers(jaxmc.gradient(integrals)(0.4), [0.6**-2, -120 / 0.4**6], np.array([0.02, 100]))
+    exact = [-special.gamma(0.6) * special.digamma(0.6), -120 / 0.4**6]
+    assert_covers(jaxmc.gradient(integrals)(0.4), exact, np.array([0.02, 100]))
 
 
 @pytest.mark.exhaustive
