@@ -73,6 +73,14 @@ def gradient(schools):
     row("value and gradient, eight schools", a, b, "the value alone")
 
 
+def judgement(schools):
+    """What the verdict on one expectation adds to a repeated default run."""
+    run = ours(schools)
+    terms = run.expectation().terms
+    whole, verdict = raced(lambda: ours(schools).expectation(), lambda: jaxmc.Estimate.of(terms, True, None), repeats=9)
+    row("judging an expectation, eight schools", verdict[0], whole[0], "the run and the expectation")
+
+
 def summaries():
     """The first call of each."""
     import arviz
@@ -104,5 +112,6 @@ def main(options):
     row("compiling for 50 leaves", leaves(50), leaves(1), "one leaf of the same size")
 
     gradient(schools)
+    judgement(schools)
     if installed("arviz"):
         summaries()
