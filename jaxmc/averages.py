@@ -34,7 +34,7 @@ from jaxmc.core.tree import (
     repeat_chains,
     static,
 )
-from jaxmc.estimate import Advice, Estimate, Terms, Variation
+from jaxmc.estimate import Advice, Estimate, Terms
 from jaxmc.probing import boundary_points, moved_integrand, typical_points
 from jaxmc.reliability import MAX_PARTS, as_parts
 
@@ -66,15 +66,23 @@ class Draws:
 
     @standard_numerics()
     def expectation(
-        self, f: Callable[[PyTree], PyTree] | None, sound: Any, advice: Advice, normalize: bool = True
+        self,
+        f: Callable[[PyTree], PyTree] | None,
+        sound: Any,
+        advice: Advice,
+        normalize: bool = True,
+        record: Traced | None = None,
     ) -> Estimate:
-        traced, kinds = trace_averaged(f, self.layout.example())
-        if not normalize:  # the weight of a hit is not known
-            kinds = (Variation.ANY if kind is Variation.ANY else Variation.REAL for kind in kinds)
-        terms, one_hit = _expectation(self, traced, self._tile(traced), normalize)
+        """`record` is the function that made the draws from positions, if any."""
+        traced, dtypes = trace_averaged(f, self.layout.example())
+        source = record if f is None else traced
+        varying = () if source is None else tuple(source.varying)
+        if len(varying) != len(dtypes):  # a key was left out
+            varying = ()
+        terms, one_hit = _expectation(self, traced, self._tile(traced), normalize, dtypes, source is None)
         if is_traced(rounded := self.rounded(traced, f or as_float_tree, (), "statistic")):
             terms = nan_where(rounded, terms)
-        return Estimate.of(alarmed(terms, self._alarm(traced)), sound, advice, tuple(kinds), one_hit)
+        return Estimate.of(alarmed(terms, self._alarm(traced)), sound, advice, varying, one_hit)
 
     @standard_numerics()
     def log_normalizer(self) -> Terms:
@@ -98,8 +106,8 @@ def unweighted_advice(source: str) -> Advice:
     )
 
 
-def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tuple[Traced, Any]:
-    """`f`, or for None the position itself, with floats for results, and the `Variation` of each of their leaves."""
+def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tuple[Traced, tuple[Any, ...]]:
+    """`f`, or for None the position itself, with floats for results, and the dtypes that those had."""
     if not (f is None or callable(f)):
         raise TypeError(f"expectation takes a function of one position, not {type(f).__name__}.")
     dtypes: list[Any] = []
@@ -109,13 +117,7 @@ def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tu
         dtypes[:] = [jnp.result_type(leaf) for leaf in jax.tree.leaves(value) if not is_key(leaf)]
         return as_float_tree(value)
 
-    def kind(dtype: Any, varies: bool) -> Variation:
-        if varies and not jnp.issubdtype(dtype, jnp.inexact):
-            return Variation.COUNT
-        return Variation.REAL if varies and f is not None else Variation.ANY
-
-    traced = trace(floats, position)
-    return traced, tuple(map(kind, dtypes, traced.varying))
+    return trace(floats, position), tuple(dtypes)
 
 
 def as_float_tree(tree: PyTree) -> PyTree:
@@ -140,6 +142,7 @@ class _Sums:
     counts: jax.Array
     centre: PyTree
     log_unit: jax.Array  # weights are in units of exp(log_unit)
+    seen: list[jax.Array]  # for each leaf of f: whether any value was not 0, and whether any was neither 0 nor 1
 
 
 def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
@@ -189,16 +192,17 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
     @jax.checkpoint
     def add(totals: Any, index: jax.Array) -> Any:
         counted, weights, values = terms(index)
+        seen = [jnp.stack([y.any(), jnp.any(y * y != y)]) for y in jax.tree.leaves(stopped(values))]
         values = jax.tree.map(lambda y, c: weights * (y - c[..., None, None]), values, centre)
         found = weights, values, counted.astype(weights.dtype)
-        return jax.tree.map(lambda t, x: t.at[..., index // (blocks // spans), :].add(x.sum(-1)), totals, found), None
+        return jax.tree.map(lambda t, x: t.at[..., index // (blocks // spans), :].add(x.sum(-1)), totals, found), seen
 
     values = jax.tree.map(lambda y: weights * y, values)
     totals = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-2], spans, chains), x.dtype), (weights, values, weights))
     # Of one block of equal weights, XLA would work out the sums while compiling, at 10 s for a million.
     indices = jax.lax.optimization_barrier(jnp.arange(blocks, dtype=jnp.int32))
-    totals = jax.lax.scan(add, totals, indices)[0]
-    return _Sums(totals[0], totals[1], totals[2], centre, top + vanish(base))
+    totals, seen = jax.lax.scan(add, totals, indices)
+    return _Sums(totals[0], totals[1], totals[2], centre, top + vanish(base), [x.any(0) for x in seen])
 
 
 def _by_replicate(draws: Draws, totals: jax.Array) -> jax.Array:
@@ -218,8 +222,9 @@ def _jackknife(statistic: Callable[..., jax.Array], *totals: jax.Array) -> tuple
     return stopped(whole[..., 0]) + vanish(replicates.mean(-1)), jnp.moveaxis(replicates, -1, 0)
 
 
-@compiled(static=(2, 3))
-def _expectation(draws: Draws, f: Traced, size: int, normalize: bool) -> tuple[Terms, jax.Array]:
+@compiled(static=(2, 3, 4, 5))
+def _expectation(draws: Draws, f: Traced, size: int, normalize: bool, dtypes: tuple[Any, ...], labels: bool) -> Any:
+    """The `Terms`, and `one_hit` as `Estimate.of` takes it. With `labels`, f is the position."""
     sums = _sums(draws, f, size, normalize)
     unit, below = (1, sums.weights) if normalize else (jnp.exp(sums.log_unit), sums.counts)
 
@@ -228,9 +233,18 @@ def _expectation(draws: Draws, f: Traced, size: int, normalize: bool) -> tuple[T
         results = centre + unit * value, centre + unit * replicates, unit * as_parts(values, below)
         return nan_where(draws.broken, [x.astype(centre.dtype) for x in results])
 
+    def counts(dtype: Any, nonzero: jax.Array, other: jax.Array) -> Any:
+        """Whether a leaf's unit is known to be 1. One that was always 0 could have any."""
+        if jnp.issubdtype(dtype, jnp.inexact):
+            return nonzero & ~other & (not labels)
+        return nonzero | labels | (dtype == jnp.bool_)
+
     leaves, structure = jax.tree.flatten(sums.values)
     results = list(map(estimate, leaves, jax.tree.leaves(sums.centre)))
-    return Terms(*(structure.unflatten(x[i] for x in results) for i in range(3))), below.max() / below.sum()
+    return Terms(*(structure.unflatten(x[i] for x in results) for i in range(3))), [
+        (normalize and varies) * counts(dtype, *seen) * below.max() / below.sum()
+        for dtype, varies, seen in zip(dtypes, f.varying, sums.seen, strict=True)
+    ]
 
 
 @compiled(static=(2,))

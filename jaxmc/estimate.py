@@ -1,7 +1,6 @@
 """Estimates with error bars and a verdict on them, and the same for their derivatives."""
 
 import dataclasses
-import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,14 +17,6 @@ from jaxmc.core.errors import happened, warn
 from jaxmc.core.layout import leaf_name
 from jaxmc.core.tree import PyTree, namespace, pytree, static
 from jaxmc.reliability import read_tail
-
-
-class Variation(enum.Enum):
-    """What a leaf is the mean of, which decides what it means if its terms hardly ever vary."""
-
-    ANY = enum.auto()  # they need not vary
-    REAL = enum.auto()  # they can, by an amount that is not known
-    COUNT = enum.auto()  # they can, by about 1, so an error bar can allow for what was not seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,26 +66,28 @@ class Estimate:
     stderr: PyTree
     reliable: jax.Array
     flags: dict[str, jax.Array]  # for each leaf, under the name of each problem
-    unseen: jax.Array  # for each leaf: whether its error bar allows for hits that no term shows
+    hitless: jax.Array  # for each leaf: whether its error bar allows for hits that no term shows
     advice: Advice = static()
     noun: str = static()
 
     @staticmethod
     def of(
-        terms: Terms, sound: Any, advice: Advice, kinds: tuple[Variation, ...] = (), one_hit: Any = 0.0, **flags: Any
+        terms: Terms, sound: Any, advice: Advice, varying: tuple[bool, ...] = (), one_hit: Any = (), **flags: Any
     ) -> "Estimate":
         """Judge the `terms` of a source that may not be `sound`. `flags` are problems that the estimator saw itself.
 
-        `kinds` is for each leaf. `one_hit` is the largest share of the value that one independent draw can have.
+        Args:
+            varying: for each leaf, whether terms that are all equal are a sign that hits were missed.
+            one_hit: for each leaf that counts something, the most that one independent draw adds to it, and else 0.
         """
-        inputs = stopped((terms, sound, one_hit, flags))
-        kinds = kinds or (Variation.ANY,) * len(jax.tree.leaves(terms.value))
+        count = len(jax.tree.leaves(terms.value))
+        inputs, varying = stopped((terms, sound, one_hit or [0.0] * count, flags)), varying or (False,) * count
         if is_traced(inputs):
-            verdict = _judge(*inputs, kinds)
+            verdict = _judge(*inputs, varying)
         else:
             devices = {device for leaf in committed(inputs) for device in leaf.devices()}
             with np.errstate(all="ignore"):
-                verdict = to_device(_judge.fn(*to_host(inputs), kinds), devices.pop() if len(devices) == 1 else None)
+                verdict = to_device(_judge.fn(*to_host(inputs), varying), devices.pop() if len(devices) == 1 else None)
         return Estimate(terms=terms, advice=advice, noun="estimate", **verdict)
 
     @property
@@ -140,34 +133,34 @@ def reported(estimate: Estimate, *known: str) -> Estimate:
 
 
 @compiled(quick=True, static=(4,))
-def _judge(terms: Terms, sound: Any, one_hit: Any, flags: dict[str, Any], kinds: tuple[Variation, ...]) -> Any:
-    """The fields of an `Estimate`, from `stderr` to `unseen`."""
+def _judge(terms: Terms, sound: Any, one_hit: Any, flags: dict[str, Any], varying: tuple[bool, ...]) -> Any:
+    """The fields of an `Estimate`, from `stderr` to `hitless`."""
     xp = namespace(terms)
     (values, structure), replicates = jax.tree.flatten(terms.value), jax.tree.leaves(terms.replicates)
     rows = [x.reshape(*x.shape[:2], value.size) for x, value in zip(jax.tree.leaves(terms.parts), values, strict=True)]
     tail = read_tail(xp.moveaxis(xp.concatenate(rows, -1), -1, 0)) if rows else None
     ends, biases = np.cumsum([value.size for value in values]), jax.tree.leaves(terms.bias)
     stderr, verdicts = [], []
-    for i, (value, kind) in enumerate(zip(values, kinds, strict=True)):
+    for i, (value, varies) in enumerate(zip(values, varying, strict=True)):
         largest, few, heavy = (x[ends[i] - value.size : ends[i]].reshape(value.shape) for x in tail or ())
         error, rounding = standard_error(replicates[i]), xp.finfo(value.dtype).eps * xp.abs(value)
         floor = xp.maximum(rounding, xp.abs(biases[i])) if biases else 0
         matters, flat, finite = largest > rounding + floor, largest == 0, xp.isfinite(value).all()
-        if kind is Variation.COUNT:
-            floor, few = floor + xp.where(flat, one_hit, 2 * largest * few), False
-        elif kind is Variation.REAL:  # an entry that never varied is taken to be no larger than its neighbours
-            floor = floor + xp.where(flat, error.max(initial=0), 0)
-        few = xp.any(few & matters) | (kind is Variation.REAL and value.size > 0) & flat.all()
-        stderr.append(xp.hypot(error, floor).astype(error.dtype))
-        verdicts.append(
-            [~finite & sound, xp.any(heavy & matters) & finite, few & finite, (kind is Variation.COUNT) & flat.any()]
+        # A count's error bar can allow for hits that were not seen. Any other entry that never varied is taken to be
+        # no larger than its neighbours.
+        counts = xp.asarray(one_hit[i]) > 0
+        floor = floor + xp.where(
+            counts, xp.where(flat, one_hit[i], 2 * largest * few), varies * flat * error.max(initial=0)
         )
-    *columns, unseen = xp.asarray(verdicts, bool).reshape(-1, 4).T
-    found, clear = dict(zip(_FOUND, columns, strict=True)), xp.zeros_like(unseen)
+        few = (xp.any(few & matters) | (varies and value.size > 0) & flat.all()) & ~counts
+        stderr.append(xp.hypot(error, floor).astype(error.dtype))
+        verdicts.append([~finite & sound, xp.any(heavy & matters) & finite, few & finite, counts & flat.any()])
+    *columns, hitless = xp.asarray(verdicts, bool).reshape(-1, 4).T
+    found, clear = dict(zip(_FOUND, columns, strict=True)), xp.zeros_like(hitless)
     for name, flag in [("source", xp.logical_not(sound)), *flags.items()]:
         found[name] = found.get(name, clear) | flag
     reliable = sound & ~xp.stack(list(found.values())).any()
-    return {"stderr": structure.unflatten(stderr), "reliable": reliable, "flags": found, "unseen": unseen}
+    return {"stderr": structure.unflatten(stderr), "reliable": reliable, "flags": found, "hitless": hitless}
 
 
 def standard_error(replicates: Any) -> Any:
@@ -209,7 +202,7 @@ def gradient(fn: Callable[..., Estimate], argnums: int = 0) -> Callable[..., Est
         with standard_numerics():
             if not forward:
                 slopes = dataclasses.replace(slopes, parts=jax.tree.map(lambda x: x[None] / len(x), slopes.replicates))
-            flags = old.flags | {"few_hits": old.flags["few_hits"] | old.unseen}
+            flags = old.flags | {"few_hits": old.flags["few_hits"] | old.hitless}
             flags = {name: flag.repeat(len(inputs)) for name, flag in flags.items()}
             new = dataclasses.replace(Estimate.of(slopes, True, old.advice, **flags), noun="derivative")
             return reported(new, *(name for name, flag in old.flags.items() if happened(flag)))

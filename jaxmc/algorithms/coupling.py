@@ -19,7 +19,7 @@ from jaxmc.core.precision import check_precision
 from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args
 from jaxmc.core.tree import PyTree, chains_first, nan_where, pytree
-from jaxmc.estimate import Advice, Estimate, Terms, Variation, reported
+from jaxmc.estimate import Advice, Estimate, Terms, reported
 from jaxmc.kernels.base import Kernel, Setting, check_kernel
 from jaxmc.mcmc.audit import audit
 from jaxmc.mcmc.init import Starts, complaint
@@ -100,7 +100,7 @@ def couple(
             "Both chains of a pair must start from one law: give init as one position, or a function of a key."
         )
     model = Model.of(logdensity, make_space(starts.example(), constraints), args)
-    traced, kinds = trace_averaged(f, model.space.layout.example())
+    traced, dtypes = trace_averaged(f, model.space.layout.example())
     inputs = model, kernel.bind(Setting.of(model, args, count)), starts, traced
     model, kernel, starts, traced = stopped(inputs)
     pairs = run_pairs(
@@ -120,7 +120,7 @@ def couple(
     wrong = audit(model, kernel, chains_first(pairs.ahead), key_bits, settled=True)
     if model.density is not None:
         wrong |= check_precision(model.density, logdensity, given, lambda: (chains_first(pairs.ahead),), "logdensity")
-    result = _conclude(pairs, wrong, tolerance, max_steps, kinds)
+    result = _conclude(pairs, wrong, tolerance, max_steps, dtypes, () if f is None else traced.varying)
     if happened(result.num_unmet > 0):
         warn(
             f"{result.num_unmet} of {count} pairs did not meet in {max_steps} steps, so the bound and the estimate are "
@@ -130,8 +130,10 @@ def couple(
     return refuse_gradient(result, influence(inputs), _NO_GRADIENT)
 
 
-@compiled(quick=True, static=(3, 4))
-def _conclude(pairs: Pairs, wrong: jax.Array, tolerance: Any, max_steps: int, kinds: tuple[Variation, ...]) -> Coupling:
+@compiled(quick=True, static=(3, 4, 5))
+def _conclude(
+    pairs: Pairs, wrong: jax.Array, tolerance: Any, max_steps: int, dtypes: tuple[Any, ...], varying: tuple[bool, ...]
+) -> Coupling:
     times = jnp.where(pairs.times > max_steps, -1, pairs.times)
     broken = jnp.any(times < 0) | pairs.invalid | wrong
 
@@ -143,6 +145,7 @@ def _conclude(pairs: Pairs, wrong: jax.Array, tolerance: Any, max_steps: int, ki
     value = jax.tree.map(lambda x: x.mean(-1), pairs.estimates)
     replicates = chains_first(jax.tree.map(groups.mean, pairs.estimates))
     parts = jax.tree.map(lambda x: as_parts(x[..., None, :], jnp.ones((1, len(times)), x.dtype)), pairs.estimates)
-    estimate = Estimate.of(nan_where(broken, Terms(value, replicates, parts)), ~broken, _ADVICE, kinds, 1 / len(times))
+    one_hit = [(not jnp.issubdtype(dtype, jnp.inexact)) / len(times) for dtype in dtypes]
+    estimate = Estimate.of(nan_where(broken, Terms(value, replicates, parts)), ~broken, _ADVICE, varying, one_hit)
     burn_in = jnp.where(broken, -1, jnp.argmax(bound <= tolerance))
     return Coupling(bound, burn_in, times, jnp.sum(times < 0), pairs.lag, estimate)

@@ -44,7 +44,12 @@ class _Suspect(NamedTuple):
 
 
 def check_precision(
-    function: Traced, fn: Any, args: tuple[Any, ...], inputs: Callable[[], tuple[PyTree, ...]], role: Role
+    function: Traced,
+    fn: Any,
+    args: tuple[Any, ...],
+    inputs: Callable[[], tuple[PyTree, ...]],
+    role: Role,
+    confirm: Callable[[Traced], Any] | None = None,
 ) -> Any:
     """Raise if rounding what `function` reads has changed it. If that is traced, return it as a flag.
 
@@ -52,13 +57,18 @@ def check_precision(
         fn, args: as the user gave them, with their float64 values. If `fn` is None, only `args` are looked at.
         inputs: gives the function's inputs at typical points, on a leading axis. It is called only if need be.
         role: what matters: differences of a log-density, a statistic against its spread, or an integrand's size.
+        confirm: says whether a moved function changes the result. A slight change counts only if it does.
     """
     found, inputs = np.False_, functools.cache(inputs)
     for suspect in _suspects(function, fn, args):
         points, still = stopped((inputs(), function))
         before = _evaluate(still, points)
-        for after in _after_move(still, suspect.move(still), points):
-            changed = _changed(before, after, np.float32(suspect.share), np.bool_(suspect.out_of_range), role)
+        moved, share, out_of_range = suspect.move(still), np.float32(suspect.share), np.bool_(suspect.out_of_range)
+        confirmed = functools.cache(functools.partial(confirm or bool, moved))
+        for after in _after_move(still, moved, points):
+            changed = _changed(before, after, share, out_of_range, role)
+            if confirm is not None and (is_traced(changed) or changed):
+                changed = (changed & confirmed()) | _changed(before, after, share * _SLIGHT, out_of_range, role)
             if happened(changed):
                 raise _refusal(suspect.description, suspect.out_of_range)
             found |= changed if is_traced(changed) else False

@@ -1,5 +1,6 @@
 """Adapting to an integrand: finding its peaks, fitting a map to each, and trying that against no map at all."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -11,15 +12,19 @@ from jaxmc.core.tree import matmul, pytree
 from jaxmc.estimate import standard_error
 from jaxmc.independent.channels import CHUNKS, Channels
 from jaxmc.independent.integrand import Integrand
-from jaxmc.independent.peaks import Peaks, Search, distinct, find_peaks, height
+from jaxmc.independent.peaks import HALO_POINTS, Peaks, Search, distinct, find_peaks, halo, height
 from jaxmc.independent.points import sobol_block
 from jaxmc.independent.vegas import CELLS, RUNGS, Maps
 from jaxmc.random.noise import Noise
 
 _MOST_CHANNELS, _MOST_ROUNDS = 16, 7
 _REPLICATES = 8  # in a round, whose spread shows how well its maps did
-_NEGLIGIBLE = 1e-9  # of the mass, in one point's term
+_LEAST_TERM = 1e-9  # of the mass, in one point's term
 _TINY = 2**18  # evaluations times their width, which take about 20 ms unoptimised, and 2 s to optimise
+_TEMPER = 0.7  # the power of the first profile, which sees only a line through a peak that may be tilted
+# From 3 dimensions, the corners of a tilted peak are beyond any one map. So there is always a halo, by default a much
+# wider map of the highest peak, which is dropped if it finds under this share of the mass.
+_HALO_DIMENSION, _HALO_TEMPER, _IDLE = 3, 0.15, 0.003
 _MARGIN = 0.3  # of the extent of the mass, which is added to each side of it
 
 
@@ -28,6 +33,7 @@ class Budget(NamedTuple):
 
     search: Search
     channels: int
+    has_halo: bool
     bins: int
     rounds: int
     points: int  # in a round
@@ -36,12 +42,15 @@ class Budget(NamedTuple):
     @staticmethod
     def within(budget: int, dimension: int, most_points: int, compare: bool) -> "Budget":
         search = Search.within(budget, dimension)
-        channels = min(max(search.starts, 1), _MOST_CHANNELS)
+        has_halo = dimension >= _HALO_DIMENSION and budget >= 2**12
+        channels = min(max(search.starts, 1), _MOST_CHANNELS) + has_halo
         points = max(power_of_two(min(budget // 40, max(budget // 512, 2**13), most_points)), _REPLICATES * CHUNKS)
-        probes = channels * dimension * RUNGS + (6 * dimension + 1) * max(search.starts, 4)
+        probes = HALO_POINTS + channels * dimension * RUNGS + (6 * dimension + 1) * max(search.starts, 4)
         bins = 512 if dimension <= 64 else 2 * CELLS
         rounds = min(max(budget // (5 * points), 1), _MOST_ROUNDS)
-        return Budget(search, channels, bins, rounds, points, search.cost + probes + (rounds + compare) * points)
+        return Budget(
+            search, channels, has_halo, bins, rounds, points, search.cost + probes + (rounds + compare) * points
+        )
 
 
 @pytree
@@ -50,6 +59,7 @@ class Adapted:
     channels: Channels
     core: jax.Array  # on each axis, the least and the greatest x that is near any mass
     typical: jax.Array  # a point at which the integrand's derivatives should be finite
+    crowded: jax.Array  # whether there may be more peaks than were found
     used: jax.Array  # or else even points do as well
 
 
@@ -71,11 +81,17 @@ class _Round(NamedTuple):
 def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bool) -> Adapted:
     noise, dimension, dtype = Noise.of(key_bits, 1)["adapt"], integrand.dimension, integrand.lower.dtype
     peaks = find_peaks(noise["search"], integrand, budget.search)
-    chosen, count = distinct(peaks, budget.channels)
-    maps = Maps.around(
-        peaks.centres[:, chosen], peaks.widths[:, chosen], count, jnp.stack(integrand.reach), budget.bins
-    )
-    profile = maps.profile(lambda x: height(integrand, peaks.log_units, x))
+    chosen, count = distinct(peaks, budget.channels - budget.has_halo)
+    centres, widths = peaks.centres[:, chosen], peaks.widths[:, chosen]
+    powers = jnp.full(budget.channels, _TEMPER, dtype)
+    if budget.has_halo:  # which follows the peaks' channels
+        centre, width, found = halo(integrand, peaks)
+        centres, widths = (
+            jnp.pad(x, [(0, 0), (0, 1)], "edge").at[:, count].set(y) for x, y in ((centres, centre), (widths, width))
+        )
+        powers = powers.at[count].set(jnp.where(found, _TEMPER, _HALO_TEMPER))
+    maps = Maps.around(centres, widths, count + budget.has_halo, jnp.stack(integrand.reach), budget.bins)
+    profile = powers[:, None] * maps.profile(lambda x: height(integrand, peaks.log_units, x))
 
     def points(turn: jax.Array) -> jax.Array:
         length = budget.points // _REPLICATES
@@ -83,12 +99,15 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
         return z.reshape(dimension, _REPLICATES, CHUNKS, -1)
 
     def improve(turn: jax.Array, last: _Round) -> _Round:
-        maps = last.maps.refined(turn == 0, profile, last.squares, last.effective)
-        channels, z = Channels.of(maps, last.masses**0.6), points(turn)
+        idle = (turn == budget.rounds - 2) & (last.masses[count] < _IDLE * last.masses.sum()) & budget.has_halo
+        maps = dataclasses.replace(last.maps, count=last.maps.count - idle)
+        maps = maps.refined(turn == 0, profile, last.squares, last.effective)
+        weights = jnp.where(turn == 0, powers, last.masses**0.6)  # a light channel's error is not as much smaller
+        channels, z = Channels.of(maps, weights), points(turn)
         mapped, weight = channels.adapted(integrand, z, channels.dealt)
         rows = _finite(integrand.rows(mapped.x) * weight).astype(dtype)
         terms = _finite(jnp.abs(rows) / jnp.abs(rows).sum((1, 2, 3), keepdims=True)).sum(0)  # all entries count alike
-        x, matters = mapped.x.reshape(dimension, -1), terms.ravel() > _NEGLIGIBLE
+        x, matters = mapped.x.reshape(dimension, -1), terms.ravel() > _LEAST_TERM
         member = (channels.dealt == jnp.arange(budget.channels)[:, None]).astype(dtype)
         masses = matmul(member, terms.sum((0, 2)))
         squares = _finite(terms / masses[channels.dealt, None]) ** 2
@@ -124,8 +143,9 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
     last = jax.lax.fori_loop(0, budget.rounds, improve, first)
     low, high = last.extent[0, :, None], -last.extent[1, :, None]
     core = jnp.stack([low, high]) + _MARGIN * jnp.stack([low - high, high - low])
+    crowded = (count == len(chosen)) & (len(chosen) > 1)
     used = _is_better(integrand, peaks, last.means, points(jnp.int32(budget.rounds))) if compare else jnp.array(True)
-    return Adapted(peaks, Channels(last.maps, last.dealt, last.shares), core, last.typical, used)
+    return Adapted(peaks, Channels(last.maps, last.dealt, last.shares), core, last.typical, crowded, used)
 
 
 def _is_better(integrand: Integrand, peaks: Peaks, adapted: jax.Array, z: jax.Array) -> jax.Array:
@@ -135,8 +155,10 @@ def _is_better(integrand: Integrand, peaks: Peaks, adapted: jax.Array, z: jax.Ar
     sizes = jnp.abs(rows).mean((1, 2))
     means = _finite(jnp.stack([rows.mean(-1), adapted / volume[0]]) / sizes[:, None])
     errors = standard_error(jnp.moveaxis(means, -1, 0))
+    # Wide margins, since eight replicates give rough error bars
     disagree = jnp.abs(means[0] - means[1]).mean(-1) > 10 * errors.sum(0) + 0.02
     tall = peaks.heights > 1 + jax.nn.logsumexp(jnp.log(sizes) - peaks.log_units)
+    # A peak is rare if under 4 of these points should fall on it.
     rare = jnp.minimum(jnp.log(2 * peaks.widths / integrand.scale), 0).sum(0) < jnp.log(4 / z[0].size)
     # Without a map the error falls faster than on this small trial, and a point costs less.
     worse = errors[0].sum() > 3 * errors[1].sum()

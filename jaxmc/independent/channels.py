@@ -1,9 +1,10 @@
 """Sharing an integral among the maps of its peaks, and points that are not adapted at all.
 
 Each kind of point takes a share of the integrand in proportion to its squared density: the power heuristic of Veach and
-Guibas (1995). So no weight is much larger than an unadapted point's, whatever the maps have missed.
+Guibas (1995). So whatever the maps miss, no weight is much larger than if the unadapted points were alone.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -37,7 +38,7 @@ class Channels:
     def adapted(self, integrand: Integrand, z: jax.Array, channel: jax.Array) -> tuple[Mapped, jax.Array]:
         """The images of points of the cube, and their weights."""
         mapped = self.maps.warp(z, channel)
-        weight = jnp.minimum(mapped.jacobians.prod(0), jnp.finfo(z.dtype).max / CHUNKS) / self.shares[channel, None]
+        weight = jnp.fmin(mapped.jacobians.prod(0), jnp.finfo(z.dtype).max / CHUNKS**2) / self.shares[channel, None]
         return mapped, weight * self.claim(integrand, mapped.x, mapped.t, channel)
 
     def claim(self, integrand: Integrand, x: jax.Array, t: jax.Array, channel: jax.Array) -> jax.Array:
@@ -66,5 +67,5 @@ class Channels:
 
 
 def _log_unadapted(integrand: Integrand, x: jax.Array) -> Any:
-    spacing = jnp.broadcast_to(integrand.spacing(x.reshape(len(x), -1)), (x[0].size,))
-    return -jnp.log(DEFENSIVE * spacing).reshape(x.shape[1:])
+    logs = jnp.broadcast_to(integrand.log_spacing(x.reshape(len(x), -1)), (x[0].size,))
+    return -(math.log(DEFENSIVE) + logs).reshape(x.shape[1:])

@@ -16,11 +16,13 @@ from jaxmc.estimate import Terms
 from jaxmc.independent.adaptation import Adapted
 from jaxmc.independent.channels import CHUNKS, DEFENSIVE
 from jaxmc.independent.integrand import Integrand
-from jaxmc.independent.omitted import cut_off, may_be_pole, missed
+from jaxmc.independent.omitted import beyond_points, cut_off, may_be_pole, missed
 from jaxmc.independent.points import random_block, sobol_block
 from jaxmc.random.noise import Noise
 
 _MOST_OMITTED = 0.003  # of the integral of the absolute value. More than that is too much to extrapolate.
+_MOST_AXES = 64  # whose ends are probed, at a cost that grows as their square
+_UNDERFLOW = 1024  # times the least float: what may be lost, since each block of points can lose that float
 _REMOTE = 100.0  # times the extent of the mass
 
 
@@ -47,10 +49,12 @@ def _is_brief(integrand: Integrand, *others: Any) -> bool:
 def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: jax.Array, stream: Stream) -> Any:
     """Its `Terms`, and for each leaf the flags of the problems that they do not show."""
     noise = Noise.of(key_bits, stream.replicates * stream.size)["estimate"]
-    structure = jax.tree.structure(integrand.f.output)
+    structure, count = jax.tree.structure(integrand.f.output), stream.replicates * stream.length
     if adapted is None:
         totals = _total(noise, integrand, stream, functools.partial(_unadapted, noise, integrand, law))
-        omitted = [[jnp.zeros_like(total.size) for total in totals]] * 2
+        omitted = {}
+        if law is None and integrand.dimension <= _MOST_AXES:
+            omitted["heavy_tail"] = jax.tree.leaves(beyond_points(integrand, count))
     else:
         fewer = stream._replace(length=stream.length // DEFENSIVE, size=min(stream.size, stream.length // DEFENSIVE))
         totals = _total(noise, integrand, stream, functools.partial(_through_maps, integrand, adapted))
@@ -59,8 +63,11 @@ def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: 
             _Totals(a.means + b.means, jnp.concatenate([a.parts, b.parts], -1), a.size + b.size)
             for a, b in zip(totals, others, strict=True)
         ]
-        count = stream.replicates * stream.length
-        omitted = list(map(jax.tree.leaves, (cut_off(integrand, adapted), missed(integrand, adapted, count))))
+        omitted = {
+            "cut_off": jax.tree.leaves(cut_off(integrand, adapted)),
+            "missed": jax.tree.leaves(missed(integrand, adapted, count)),
+        }
+    omitted["out_of_range"] = [total.size * _rounded_off(integrand, total.size) for total in totals]
 
     def terms(total: _Totals, *omitted: jax.Array) -> list[jax.Array]:
         means = jnp.moveaxis(total.means, -1, 0)
@@ -70,14 +77,22 @@ def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: 
         results = [means[0] + jnp.mean(means - means[0], 0), means, parts, rounding + 2 * sum(omitted)]
         return nan_where(~jnp.all(integrand.lower <= integrand.upper), results)
 
-    results = list(map(terms, totals, *omitted))
+    results = list(map(terms, totals, *omitted.values()))
     flags = {
-        name: [jnp.any(x > _MOST_OMITTED * total.size) for x, total in zip(masses, totals, strict=True)]
-        for name, masses in zip(("cut_off", "missed"), omitted, strict=True)
+        name: [jnp.any(x / _MOST_OMITTED > total.size) for x, total in zip(masses, totals, strict=True)]
+        for name, masses in omitted.items()
     }
     flags["no_mass"] = [varies & ~total.size.any() for total, varies in zip(totals, integrand.f.varying, strict=True)]
     fields = (structure.unflatten(x[i] for x in results) for i in range(4))
     return Terms(*fields), {name: jnp.stack(flag) for name, flag in flags.items()}
+
+
+def _rounded_off(integrand: Integrand, size: jax.Array) -> jax.Array:
+    """The share of an integral that may be lost to underflow, to rounded limits, or to an axis of too few floats."""
+    (lower, upper), size = stopped((integrand.limits, size))
+    steps = jnp.finfo(lower.dtype).eps * jnp.maximum(jnp.abs(lower), jnp.abs(upper)) / (upper - lower)
+    underflow = jnp.where(size > 0, _UNDERFLOW * jnp.finfo(size.dtype).tiny / size, 0)
+    return (underflow + integrand.rounded + jnp.sum(jnp.where(jnp.isfinite(steps), steps, 0) ** 2)).astype(size.dtype)
 
 
 def _total(
@@ -98,10 +113,10 @@ def _total(
     def sums(block: jax.Array, chunk: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
         z = draw(noise, dimension, replicates, size, block, dtype)
         weight = jnp.prod(1 + bend[..., None] * jnp.sign(z) * (1 - 2 * jnp.abs(z)), 0)
-        weight *= (jnp.arange(size) < jnp.where(block == length // size, length % size, size)) / float(length)
+        weight *= jnp.arange(size) < jnp.where(block == length // size, length % size, size)
         z += bend[..., None] * jnp.abs(z) * (1 - jnp.abs(z))
         values = terms(block, z.reshape(dimension, *shape), chunk, weight.reshape(shape))
-        return [(y.sum(-1), jnp.abs(y).sum(-1)) for y in jax.tree.leaves(values)]
+        return [(y.sum(-1) / float(length), jnp.abs(y).sum(-1) / float(length)) for y in jax.tree.leaves(values)]
 
     def add(carry: Any, _: None) -> Any:
         block, totals = carry
@@ -147,7 +162,12 @@ def _through_maps(
 def _beside_maps(integrand: Integrand, adapted: Adapted, _: Any, z: jax.Array, __: Any, weight: jax.Array) -> PyTree:
     still = stopped(integrand)
     x, jacobian = _evenly(still, z)
-    return _terms(integrand, adapted, x, adapted.used * weight * jacobian * adapted.channels.unadapted_claim(still, x))
+    return _terms(
+        integrand,
+        adapted,
+        x,
+        jnp.nan_to_num(adapted.used * weight * jacobian * adapted.channels.unadapted_claim(still, x)),
+    )
 
 
 def _evenly(integrand: Integrand, z: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -27,6 +27,7 @@ class Integrand:
     f: Traced
     lower: jax.Array
     upper: jax.Array
+    rounded: Any  # the share of the box by which rounding moved the limits
     finite: bool = static()  # known to be so
 
     @staticmethod
@@ -35,6 +36,7 @@ class Integrand:
             raise TypeError(f"The integrand must be a function of one point, not {type(f).__name__}.")
         check_limits(lower, upper)
         finite = not is_traced((lower, upper)) and bool(np.isfinite(lower).all() and np.isfinite(upper).all())
+        rounded = np.float32(0) if is_traced((lower, upper)) else _rounding(lower, upper)
         lower, upper = jnp.broadcast_arrays(*as_floats(lower, upper))
         if not lower.size or happened(~(lower <= upper)):
             raise ValueError(f"The limits need lower <= upper on every axis, not {lower} and {upper}.")
@@ -45,7 +47,7 @@ class Integrand:
                 raise TypeError("The integrand must return real numbers. Return a complex one as (z.real, z.imag).")
             return as_float_tree(value)
 
-        return Integrand(trace(real, lower, args=as_args(args)), lower, upper, finite)
+        return Integrand(trace(real, lower, args=as_args(args)), lower, upper, rounded, finite)
 
     @property
     def dimension(self) -> int:
@@ -102,14 +104,14 @@ class Integrand:
         x = jnp.where(above, a + u / v, jnp.where(below, b, between)) - jnp.where(below, v / u, 0)
         return x, jnp.prod(jnp.where(below | above, above / v**2 + below / u**2, b - a), 0)
 
-    def spacing(self, x: jax.Array) -> jax.Array:
-        """The Jacobian of `place`, as a function of the image."""
+    def log_spacing(self, x: jax.Array) -> jax.Array:
+        """The log of the Jacobian of `place`, as a function of the image."""
         lower, upper = self.limits
         if self.finite:
-            return jnp.prod(upper - lower)
+            return jnp.log(upper - lower).sum()
         one_end = (1 + jnp.minimum(x - lower, upper - x)) ** 2
         open_ended = jnp.where(jnp.isinf(lower) & jnp.isinf(upper), x**2 + 4 + 2 * jnp.sqrt(x**2 + 4), one_end)
-        return jnp.prod(jnp.where(jnp.isfinite(upper - lower), upper - lower, open_ended), 0)
+        return jnp.log(jnp.where(jnp.isfinite(upper - lower), upper - lower, open_ended)).sum(0)
 
     def follow(self, x: jax.Array, still: "Integrand") -> tuple[jax.Array, jax.Array]:
         """`x` as the limits carry it along from those of `still`, and the Jacobian of that."""
@@ -123,3 +125,9 @@ class Integrand:
         """Zero, with the derivatives of `weight` times the `values`. It costs nothing until it is differentiated."""
         x, jacobian = self.follow(x, stopped(self))
         return jax.tree.map(lambda y: vanish(y * (weight * jacobian).astype(y.dtype)), self.values(x))
+
+
+@np.errstate(all="ignore")
+def _rounding(lower: Any, upper: Any) -> np.float32:
+    ends = np.array(np.broadcast_arrays(lower, upper), float)
+    return np.float32(np.nansum(np.abs(ends.astype(jax.dtypes.canonicalize_dtype(float)) - ends) / (ends[1] - ends[0])))

@@ -17,9 +17,10 @@ from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
 from jaxmc.core.precision import check_precision
 from jaxmc.core.tiles import power_of_two
+from jaxmc.core.traced import Traced
 from jaxmc.core.tree import PyTree, chains_first, chains_last, nan_where
 from jaxmc.distributions.law import Law, is_distribution
-from jaxmc.estimate import Advice, Estimate, reported
+from jaxmc.estimate import Advice, Estimate, Terms, reported, standard_error
 from jaxmc.independent import cubature
 from jaxmc.independent.adaptation import Adapted, Budget, adapt
 from jaxmc.independent.channels import CHUNKS, DEFENSIVE
@@ -36,11 +37,18 @@ _ADVICE = Advice(
     source="Outside jit the call would have raised an error that says why.",
     not_finite="The integrand must be finite inside the limits, and each lower limit no greater than the upper.",
     others=(
-        ("no_mass", "The integrand was zero at every point. Narrow the limits around its mass, or raise num_points."),
+        (
+            "no_mass",
+            "The integrand was zero, or too small for its float type, at every point. Narrow the limits around its mass, or scale it up.",
+        ),
         (
             "cut_off",
-            "Much of the integrand's mass lies nearer to a limit, or further out, than floats reach, so the integral "
-            "may not exist. If it does, change variables to remove the pole or tail.",
+            "Much of the integrand's mass lies nearer to a limit, or further out, than the points can reach, so the "
+            "integral may not exist. If it does, change variables to remove the pole or tail.",
+        ),
+        (
+            "out_of_range",
+            "The integral is nearly too small for its float type, or an axis spans too few floats. Scale it up, shift the axis towards 0, or turn on jax_enable_x64.",
         ),
         ("piled", PILED),
         ("missed", "The integrand has peaks that the points fail. Split the range among them, or raise num_points."),
@@ -100,10 +108,15 @@ def _integrate(key: jax.Array, integrand: Integrand, num_points: int, method: An
     if adapted is not None and not is_traced(adapted.used) and not adapted.used:
         adapted = None  # which spares compiling the maps
     size = min(power_of_two(max(room // replicates, 8)), power_of_two(length))
-    terms, flags = cubature.estimate(integrand, adapted, law, key_bits, Stream(replicates, length, size, sobol))
+    rest = adapted, law, key_bits, Stream(replicates, length, size, sobol)
+    terms, flags = cubature.estimate(integrand, *rest)
+
+    def changes_integral(moved: Traced) -> jax.Array:
+        other = cubature.estimate(dataclasses.replace(stopped(integrand), f=moved), *rest)[0]
+        return _differ(stopped(terms), other)
 
     points = functools.cache(lambda: _some_points(stopped(integrand), adapted, law, key_bits))
-    wrong, piled = check_precision(integrand.f, *given, lambda: (points(),), "integrand"), False
+    wrong, piled = check_precision(integrand.f, *given, lambda: (points(),), "integrand", changes_integral), False
     if law is not None:
         uncovered, piled = _faults(stopped(integrand), law, points(), key_bits)
         if happened(uncovered):
@@ -146,6 +159,14 @@ _NO_VOLUME = (
     "A count of hits has no derivative: it all lies on the boundary. Use jaxmc.integrate, with the boundary as its "
     "limits or with a smooth integrand such as a sigmoid of the distance."
 )
+
+
+@compiled(quick=True)
+def _differ(old: Terms, new: Terms) -> jax.Array:
+    def differ(a: jax.Array, b: jax.Array, replicates: jax.Array, bias: jax.Array) -> jax.Array:
+        return jnp.any(jnp.abs(a - b) > 4 * (standard_error(replicates) + bias))
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(differ, old.value, new.value, old.replicates, old.bias))).any()
 
 
 def _carried(integrand: Integrand, still: Integrand, x: jax.Array) -> PyTree:

@@ -1,13 +1,15 @@
-"""The mass of an integrand that an adapted map's points cannot reach.
+"""The mass of an integrand that the points cannot reach.
 
 Floats end short of a pole and of infinity. What lies beyond is found by taking the integrand there for a power. A peak
 that the search found counts too, if the points will hardly hit it.
 """
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.core.derivatives import stopped
 from jaxmc.core.tree import PyTree
@@ -17,7 +19,7 @@ from jaxmc.independent.integrand import Integrand
 
 _RATIO = 16.0  # between the two distances from which a power is read
 _SHARP = 1e-3  # of its distance from 0, or of 1. A climb ends nearer than that to a pole.
-_LEAST_HITS = 5
+_ENOUGH = 5  # expected hits of a peak
 
 
 def may_be_pole(integrand: Integrand, centres: jax.Array, widths: jax.Array) -> jax.Array:
@@ -73,15 +75,38 @@ def cut_off(integrand: Integrand, adapted: Adapted) -> PyTree:
     return jax.tree.map(lambda y: y.sum((0, -2, -1)), jax.lax.map(jax.checkpoint(one_axis), jnp.arange(len(x))))
 
 
+def beyond_points(integrand: Integrand, num_points: int) -> PyTree:
+    """For unadapted points: the excess of a pole or tail over the last `1 / num_points` of each end of an axis."""
+    still, dimension = stopped(integrand), integrand.dimension
+    others = (
+        np.random.default_rng(0).uniform(0.25, 0.5, (dimension, 1, 1, 1))
+        * (-1) ** np.arange(dimension)[:, None, None, None]
+    )
+    ends = np.array([[1, -1], [_RATIO, -_RATIO]])[..., None] / min(max(num_points, 4 * _RATIO), 2**19)
+    z = np.where(np.eye(dimension, dtype=bool)[:, None, None], ends, others).astype(still.lower.dtype)
+    x, jacobian = still.place(jnp.asarray(z.reshape(dimension, -1)))
+    x, jacobian = x.reshape(z.shape), jacobian.reshape(z.shape[1:])
+
+    def factor(y: jax.Array) -> jax.Array:
+        terms = jnp.abs(y * jacobian)
+        index = jnp.clip(jnp.log(terms[..., 0, :, :] / terms[..., 1, :, :]) / math.log(_RATIO), 0, 0.999)
+        reached = float(ends[0, 0, 0] * num_points) ** (index - 1)
+        return jnp.where(terms[..., 1, :, :] > 0, index / (1 - index) * reached * jacobian[0] * float(ends[0, 0, 0]), 0)
+
+    values = still.values(x)
+    outer = jax.tree.map(lambda y: y[..., 0, :, :], values)
+    found = _weighed(integrand, x[:, 0], outer, jax.tree.map(factor, values), x[:, 1, :1, :1])
+    return jax.tree.map(lambda y: y.sum((-2, -1)), found)
+
+
 def missed(integrand: Integrand, adapted: Adapted, num_points: int) -> PyTree:
     """The mass of the heaviest peak that the points fail."""
     peaks, channels, still = adapted.peaks, adapted.channels, stopped(integrand)
     volumes = jnp.exp(peaks.log_volumes)
-    unadapted = jnp.exp(jnp.log(2 * peaks.widths).sum(0) - jnp.log(still.spacing(peaks.centres))) * float(num_points)
+    unadapted = jnp.exp(jnp.log(2 * peaks.widths).sum(0) - still.log_spacing(peaks.centres)) * float(num_points)
     hits = unadapted / DEFENSIVE / jnp.sqrt(channels.unadapted_claim(still, peaks.centres[:, None, None])[0, 0])
-    # If every climb found a new peak there may be more, which only unadapted points could come upon.
-    crowded = (channels.maps.count == len(volumes)) & (len(volumes) > 1)
-    failed = adapted.used & ((hits < _LEAST_HITS) | (crowded & (unadapted < _LEAST_HITS)))
+    # If there may be more peaks, only unadapted points could come upon them.
+    failed = adapted.used & ((hits < _ENOUGH) | (adapted.crowded & (unadapted < _ENOUGH)))
     values = still.values(peaks.centres)
     factors = jax.tree.map(lambda y: jnp.broadcast_to(failed * volumes, y.shape), values)
     return jax.tree.map(lambda y: y.max(-1), _weighed(integrand, peaks.centres, values, factors, adapted.typical))

@@ -21,9 +21,8 @@ from jaxmc.independent.points import unsigned
 
 RUNGS = 24  # at which each axis is first profiled
 CELLS = 64  # equal runs of bins, in which the terms are gathered
-_TEMPER = 0.7  # the power of the first profile, which sees only a line through a peak that may be tilted
 _SMOOTHING = 0.4  # the share of the cells that one point is smoothed over. More points need less.
-_TRUST = 6.0  # the effective number of points that counts for as much as the map that they came from
+_TRUST = 3.0  # the effective number of points, for each axis, that counts for as much as the map that they came from
 _GRADING = 1.5  # bins that are added for each factor e between the widths of neighbours
 _FLOOR = 0.01  # of the bins stay spread over the whole of each axis
 
@@ -59,14 +58,15 @@ class Maps:
         line = jnp.clip(self.centres[..., None] + self.widths[..., None] * x, *self.reach[..., None])
         axes = jnp.eye(len(line), dtype=bool)[..., None, None]
         logs = measure(jnp.where(axes, line, self.centres[:, None, :, None])) + jnp.log(slopes)
-        return jnp.fmax(logs - logs.max(-1, keepdims=True), -20)
+        return jnp.fmax(logs - logs.max(-1, keepdims=True), -60)
 
     def refined(self, fresh: jax.Array, profile: jax.Array, squares: jax.Array, effective: jax.Array) -> "Maps":
         """With bins fitted to the `profile` if they are `fresh`, and otherwise to the terms of a round.
 
         Those are given as the sum of their `squares` in each cell, and their `effective` number in each channel.
         """
-        dtype, bins = self.edges.dtype, self.bins
+        dtype, bins, trust = self.edges.dtype, self.bins, _TRUST * len(self.edges)
+        thrift = min(1, 5 / len(self.edges))  # a point is wasted if it is in the tail of any axis
         grid, levels, middles = (
             self._grid(bins),
             np.linspace(0, 1, bins + 1, dtype=dtype),
@@ -81,19 +81,21 @@ class Maps:
         def weights(k: jax.Array, edges: jax.Array) -> jax.Array:
             kernel = jnp.exp(-apart / (CELLS * _SMOOTHING * (1 + effective[k]) ** -0.4))
             found = _normalized(jnp.sqrt(matmul(squares[:, k], kernel) / kernel.sum(0)) + 1e-20)
-            shares = (effective[k] * CELLS * found + _TRUST) / (effective[k] + _TRUST)
+            shares = (effective[k] * CELLS * found + trust) / (effective[k] + trust)
             # A wide bin beside narrow ones would hide the foot of a peak at one of its ends.
             gaps = jnp.pad(jnp.diff(edges), [(0, 0), (1, 1)], constant_values=jnp.inf)
             jumps = jnp.log(gaps[:, 1:-1] / jnp.minimum(gaps[:, :-2], gaps[:, 2:]))
-            later = matmul(shares, from_cells.astype(dtype)) + _GRADING * jnp.where(
+            later = matmul(shares, from_cells.astype(dtype)) + thrift * _GRADING * jnp.where(
                 (jumps > 0) & (jumps < jnp.inf), jumps, 0
             )
-            first = jnp.exp(_TEMPER * matmul(profile[:, k], from_rungs.astype(dtype))) * gaps[:, 1:-1]
-            return _normalized(jnp.where(fresh, first, later)) + _FLOOR * _normalized(jnp.diff(_arcsinh(edges / 4)))
+            first = jnp.exp(matmul(profile[:, k], from_rungs.astype(dtype))) * gaps[:, 1:-1]
+            return _normalized(jnp.where(fresh, first, later)) + thrift * _FLOOR * _normalized(
+                jnp.diff(_arcsinh(edges / 4))
+            )
 
         def rebin(k: jax.Array, maps: Maps) -> Maps:
             old, at = maps.edges[:, k], grid[:, k]
-            mass = jnp.cumulative_sum(weights(k, old), axis=-1, include_initial=True) / (1 + _FLOOR)
+            mass = jnp.cumulative_sum(weights(k, old), axis=-1, include_initial=True) / (1 + thrift * _FLOOR)
             new, below = jax.vmap(jax.vmap(jnp.interp))(
                 jnp.stack([jnp.broadcast_to(levels, at.shape), at]), jnp.stack([mass, old]), jnp.stack([old, mass])
             )

@@ -19,7 +19,7 @@ from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.devices import to_device, to_host
 from jaxmc.core.layout import Layout
 from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
-from jaxmc.estimate import Estimate, Terms, Variation, reported
+from jaxmc.estimate import Estimate, Terms, reported
 from jaxmc.kernels.base import NO_GRADIENT, Kernel
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.storage import Moments, RunningMoments
@@ -144,7 +144,9 @@ class Run:
         """The mean of `f(position)`, or of the position. It is differentiable to any order in the target and in `f`."""
         if self.job.streaming and f is None:
             return self.moments.mean
-        estimate = self._each(lambda run: run._guarded(run._as_draws().expectation(f, run.converged, _ADVICE)))
+        estimate = self._each(
+            lambda run: run._guarded(run._as_draws().expectation(f, run.converged, _ADVICE, record=run.job.record))
+        )
         return reported(estimate, "source")
 
     @property
@@ -165,10 +167,8 @@ class Run:
         if not self.job.streaming:
             raise ValueError("This run stored draws, not moments: use run.expectation(f).")
         record = self.job.record
-        kinds = (
-            () if record is None else tuple(Variation.REAL if varies else Variation.ANY for varies in record.varying)
-        )
-        moments = self._each(lambda run: run._guarded(run._moments(run.job.layout, kinds)))
+        varying = () if record is None else record.varying
+        moments = self._each(lambda run: run._guarded(run._moments(run.job.layout, varying)))
         reported(moments.mean, "source")
         return moments
 
@@ -236,9 +236,9 @@ class Run:
             self.packs, None, model, self.findings["broken"].found, self.job.layout, plan.replicates, plan.batches
         )
 
-    def _moments(self, layout: Layout, kinds: tuple[Variation, ...] = ()) -> Moments:
+    def _moments(self, layout: Layout, varying: tuple[bool, ...] = ()) -> Moments:
         terms = _moment_terms(self.store, self.job, layout, self.num_draws)
-        return Moments(*(Estimate.of(x, self.converged, _ADVICE, kinds) for x in terms))
+        return Moments(*(Estimate.of(x, self.converged, _ADVICE, varying) for x in terms))
 
     def _guarded(self, result: Any) -> Any:
         return result if self._differentiable else refuse_gradient(result, self.causes, _NO_SCORE)

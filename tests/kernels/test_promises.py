@@ -54,7 +54,7 @@ def flat(x):
 
 def checked(logdensity, kernel, draws, supports=None, seed=0):
     model = Model.of(logdensity, make_space(jax.tree.map(lambda x: x[0], draws), supports), ())
-    return audit(model, kernel.bind(Setting.of(model, (), 64)), draws, np.uint32([seed, 1]), chain_axis=0)
+    return audit(model, kernel.bind(Setting.of(model, (), 64)), draws, np.uint32([seed, 1]), settled=True)
 
 
 def every_run(table, *names):
