@@ -11,10 +11,11 @@ from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import matmul, pytree
 from jaxmc.estimate import standard_error
 from jaxmc.independent.channels import CHUNKS, Channels
+from jaxmc.independent.halo import MOST_SHEARED, find_halo, halo_cost
 from jaxmc.independent.integrand import Integrand
-from jaxmc.independent.peaks import HALO_POINTS, Peaks, Search, distinct, find_peaks, halo, height
+from jaxmc.independent.peaks import Peaks, Search, distinct, find_peaks, height
 from jaxmc.independent.points import sobol_block
-from jaxmc.independent.vegas import CELLS, RUNGS, Maps
+from jaxmc.independent.vegas import CELLS, Maps
 from jaxmc.random.noise import Noise
 
 _MOST_CHANNELS, _MOST_ROUNDS = 16, 7
@@ -22,9 +23,9 @@ _REPLICATES = 8  # in a round, whose spread shows how well its maps did
 _LEAST_TERM = 1e-9  # of the mass, in one point's term
 _TINY = 2**18  # evaluations times their width, which take about 20 ms unoptimised, and 2 s to optimise
 _TEMPER = 0.7  # the power of the first profile, which sees only a line through a peak that may be tilted
-# From 3 dimensions, the corners of a tilted peak are beyond any one map. So there is always a halo, by default a much
-# wider map of the highest peak, which is dropped if it finds under this share of the mass.
-_HALO_DIMENSION, _HALO_TEMPER, _IDLE = 3, 0.15, 0.003
+_HALO_TEMPER = 0.15  # the same, for a halo that is only a wider map
+_CORNERS = 4  # dimensions, from which that one is worth trying
+_IDLE = 0.003  # the share of the mass under which the halo is dropped
 _MARGIN = 0.3  # of the extent of the mass, which is added to each side of it
 
 
@@ -34,6 +35,7 @@ class Budget(NamedTuple):
     search: Search
     channels: int
     has_halo: bool
+    rungs: int  # at which each axis is first profiled
     bins: int
     rounds: int
     points: int  # in a round
@@ -42,14 +44,17 @@ class Budget(NamedTuple):
     @staticmethod
     def within(budget: int, dimension: int, most_points: int, compare: bool) -> "Budget":
         search = Search.within(budget, dimension)
-        has_halo = dimension >= _HALO_DIMENSION and budget >= 2**12
+        has_halo = 1 < dimension <= MOST_SHEARED and budget >= 2**12
         channels = min(max(search.starts, 1), _MOST_CHANNELS) + has_halo
         points = max(power_of_two(min(budget // 40, max(budget // 512, 2**13), most_points)), _REPLICATES * CHUNKS)
-        probes = HALO_POINTS + channels * dimension * RUNGS + (6 * dimension + 1) * max(search.starts, 4)
+        rungs = 48 if budget >= max(2**15, 4 * 48 * channels * dimension) else 24
+        probes = (
+            has_halo * halo_cost(dimension) + channels * dimension * rungs + (6 * dimension + 1) * max(search.starts, 4)
+        )
         bins = 512 if dimension <= 64 else 2 * CELLS
         rounds = min(max(budget // (5 * points), 1), _MOST_ROUNDS)
         return Budget(
-            search, channels, has_halo, bins, rounds, points, search.cost + probes + (rounds + compare) * points
+            search, channels, has_halo, rungs, bins, rounds, points, search.cost + probes + (rounds + compare) * points
         )
 
 
@@ -84,14 +89,19 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
     chosen, count = distinct(peaks, budget.channels - budget.has_halo)
     centres, widths = peaks.centres[:, chosen], peaks.widths[:, chosen]
     powers = jnp.full(budget.channels, _TEMPER, dtype)
+    shear, sheared, extra = None, None, False
     if budget.has_halo:  # which follows the peaks' channels
-        centre, width, found = halo(integrand, peaks)
+        halo = find_halo(integrand, peaks)
         centres, widths = (
-            jnp.pad(x, [(0, 0), (0, 1)], "edge").at[:, count].set(y) for x, y in ((centres, centre), (widths, width))
+            jnp.pad(x, [(0, 0), (0, 1)], "edge").at[:, count].set(y)
+            for x, y in ((centres, halo.centre), (widths, halo.widths))
         )
-        powers = powers.at[count].set(jnp.where(found, _TEMPER, _HALO_TEMPER))
-    maps = Maps.around(centres, widths, count + budget.has_halo, jnp.stack(integrand.reach), budget.bins)
-    profile = powers[:, None] * maps.profile(lambda x: height(integrand, peaks.log_units, x))
+        powers = powers.at[count].set(jnp.where(halo.fitted, _TEMPER, _HALO_TEMPER))
+        shear, sheared = halo.shear, jnp.where(halo.sheared, count, -1)
+        extra = halo.fitted | (dimension >= _CORNERS)
+    maps = Maps.around(centres, widths, count + extra, jnp.stack(integrand.reach), budget.bins)
+    maps = dataclasses.replace(maps, shear=shear, sheared=sheared)
+    profile = powers[:, None] * maps.profile(lambda x: height(integrand, peaks.log_units, x), budget.rungs)
 
     def points(turn: jax.Array) -> jax.Array:
         length = budget.points // _REPLICATES
@@ -99,7 +109,7 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
         return z.reshape(dimension, _REPLICATES, CHUNKS, -1)
 
     def improve(turn: jax.Array, last: _Round) -> _Round:
-        idle = (turn == budget.rounds - 2) & (last.masses[count] < _IDLE * last.masses.sum()) & budget.has_halo
+        idle = (turn == budget.rounds - 2) & (last.masses[count] < _IDLE * last.masses.sum()) & extra
         maps = dataclasses.replace(last.maps, count=last.maps.count - idle)
         maps = maps.refined(turn == 0, profile, last.squares, last.effective)
         weights = jnp.where(turn == 0, powers, last.masses**0.6)  # a light channel's error is not as much smaller
@@ -143,7 +153,7 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
     last = jax.lax.fori_loop(0, budget.rounds, improve, first)
     low, high = last.extent[0, :, None], -last.extent[1, :, None]
     core = jnp.stack([low, high]) + _MARGIN * jnp.stack([low - high, high - low])
-    crowded = (count == len(chosen)) & (len(chosen) > 1)
+    crowded = (count == len(chosen)) & (len(chosen) > 1) & (last.masses[:-1].sum() >= budget.has_halo * last.masses[-1])
     used = _is_better(integrand, peaks, last.means, points(jnp.int32(budget.rounds))) if compare else jnp.array(True)
     return Adapted(peaks, Channels(last.maps, last.dealt, last.shares), core, last.typical, crowded, used)
 

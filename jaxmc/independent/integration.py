@@ -39,7 +39,8 @@ _ADVICE = Advice(
     others=(
         (
             "no_mass",
-            "The integrand was zero, or too small for its float type, at every point. Narrow the limits around its mass, or scale it up.",
+            "The integrand was zero, or too small for its float type, at every point. Narrow the limits around its "
+            "mass, or scale it up.",
         ),
         (
             "cut_off",
@@ -48,7 +49,8 @@ _ADVICE = Advice(
         ),
         (
             "out_of_range",
-            "The integral is nearly too small for its float type, or an axis spans too few floats. Scale it up, shift the axis towards 0, or turn on jax_enable_x64.",
+            "The integral is nearly too small for its float type, or an axis spans too few floats. Scale it up, "
+            "shift the axis towards 0, or turn on jax_enable_x64.",
         ),
         ("piled", PILED),
         ("missed", "The integrand has peaks that the points fail. Split the range among them, or raise num_points."),

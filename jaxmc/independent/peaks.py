@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxmc.core.tiles import power_of_two
 from jaxmc.independent.integrand import NEAR, Integrand
@@ -20,7 +19,6 @@ _SHARE = 0.1  # of the evaluations go to the spread, and twice as many to the cl
 _MOST_STARTS, _MOST_CANDIDATES = 32, 512
 _BISECTIONS = 7  # of a width's log, which leave it within a factor of 1.4
 _APART = 1.0  # in the sum of two peaks' widths, on some axis
-HALO_POINTS, _LEAST_HALO = 20, -7.0  # the second is the log of a mass over its peak's
 _LOWEST = 40.0  # in log-mass, under the heaviest. A pole's summit has very little of the mass around it.
 
 Height = Callable[[jax.Array], jax.Array]
@@ -89,23 +87,6 @@ def distinct(peaks: Peaks, room: int) -> tuple[jax.Array, jax.Array]:
 
     chosen, masses = jax.lax.scan(take, peaks.heights + peaks.log_volumes, length=room)[1]
     return chosen, jnp.maximum(jnp.sum(masses > masses[0] - _LOWEST, dtype=jnp.int32), 1)
-
-
-def halo(integrand: Integrand, peaks: Peaks) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The centre and widths of a wider peak around the highest, and whether it has much mass of its own.
-
-    In many dimensions such a one hardly shows along any axis. It is looked for along a diagonal, and is centred off
-    the narrow peak, for its own axes to miss that.
-    """
-    top, (first, last) = peaks.heights.argmax(), integrand.reach
-    centre, widths = peaks.centres[:, top, None], peaks.widths[:, top, None]
-    factors = 2 ** np.arange(2, 2 + HALO_POINTS, dtype=widths.dtype)
-    x = jnp.clip(centre + jnp.where(last - centre < centre - first, -0.7, 0.7) * widths * factors, first, last)
-    wider = jnp.minimum(widths * factors, last - first)
-    gains = height(integrand, peaks.log_units, x) - peaks.heights[top] + jnp.log(wider / widths).sum(0)
-    best = gains.argmax()
-    found = gains[best] > _LEAST_HALO
-    return jnp.where(found, x[:, best], centre[:, 0]), jnp.where(found, wider[:, best], widths[:, 0]), found
 
 
 def _log_sizes(integrand: Integrand, x: jax.Array) -> jax.Array:

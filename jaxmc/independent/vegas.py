@@ -19,7 +19,6 @@ from jaxmc.core.tree import matmul, pytree
 from jaxmc.independent.peaks import Height
 from jaxmc.independent.points import unsigned
 
-RUNGS = 24  # at which each axis is first profiled
 CELLS = 64  # equal runs of bins, in which the terms are gathered
 _SMOOTHING = 0.4  # the share of the cells that one point is smoothed over. More points need less.
 _TRUST = 3.0  # the effective number of points, for each axis, that counts for as much as the map that they came from
@@ -43,6 +42,8 @@ class Maps:
     edges: Any = None  # of the bins, in t
     controls: Any = None
     log_densities: Any = None  # of x, roughly, between the points of `_grid`
+    shear: Any = None  # a matrix that takes offsets from the centre along the axes to those in x, and its inverse
+    sheared: Any = None  # the one channel that has it, or -1
 
     @staticmethod
     def around(centres: jax.Array, widths: jax.Array, count: jax.Array, reach: jax.Array, bins: int) -> "Maps":
@@ -51,13 +52,13 @@ class Maps:
         blank = (jnp.zeros((*centres.shape, length), reach.dtype) for length in (bins + 2, bins))
         return Maps(centres, widths, count, reach, maps.span, maps._grid(bins), *blank)
 
-    def profile(self, measure: Height) -> jax.Array:
-        """The log of the integrand's density in t, at `RUNGS` along each axis through each peak, less its greatest."""
-        rungs = self._grid(RUNGS - 1)
+    def profile(self, measure: Height, count: int) -> jax.Array:
+        """The log of the integrand's density in t at `count` rungs along each axis of each peak, less its greatest."""
+        rungs = self._grid(count - 1)
         x, slopes = _sinh(rungs)
-        line = jnp.clip(self.centres[..., None] + self.widths[..., None] * x, *self.reach[..., None])
-        axes = jnp.eye(len(line), dtype=bool)[..., None, None]
-        logs = measure(jnp.where(axes, line, self.centres[:, None, :, None])) + jnp.log(slopes)
+        offsets = jnp.eye(len(x), dtype=x.dtype)[..., None, None] * (self.widths[..., None] * x)
+        lines = self.centres[:, None, :, None] + self._shear(offsets, jnp.arange(x.shape[1]), 0)
+        logs = measure(jnp.clip(lines, *self.reach[..., None, None])) + jnp.log(slopes)
         return jnp.fmax(logs - logs.max(-1, keepdims=True), -60)
 
     def refined(self, fresh: jax.Array, profile: jax.Array, squares: jax.Array, effective: jax.Array) -> "Maps":
@@ -73,7 +74,7 @@ class Maps:
             (np.arange(bins) + 0.5) / bins,
         )
         from_rungs, from_cells = (
-            _interpolation(RUNGS, middles * (RUNGS - 1)),
+            _interpolation(profile.shape[-1], middles * (profile.shape[-1] - 1)),
             _interpolation(CELLS, middles * CELLS - 0.5),
         )
         apart = np.abs(np.arange(CELLS, dtype=dtype)[:, None] - np.arange(CELLS, dtype=dtype))
@@ -127,7 +128,11 @@ class Maps:
         t = middle + (after * past**2 - before * (1 - past) ** 2) / 2
         x, slope = _sinh(t)
         jacobians = width * slope * (self.bins * (before + (after - before) * past))
-        return Mapped(jnp.clip(centre + width * x, first, last), jacobians, t)
+        x = centre + self._shear(width * x, channel, 0)
+        if self.shear is not None:  # which can take a point out of the box
+            outside = (self.sheared == channel[:, None]) & ((x < first) | (x > last))
+            jacobians = jnp.where(outside, 0, jacobians)
+        return Mapped(jnp.clip(x, first, last), jacobians, t)
 
     def scattered(self, channel: jax.Array) -> tuple[jax.Array, jax.Array]:
         """One point of each `channel`, in the middle of some bin on each axis, and its Jacobians. It needs no key."""
@@ -139,18 +144,33 @@ class Maps:
 
     def coordinate(self, x: jax.Array, channel: jax.Array) -> jax.Array:
         """t."""
-        return _arcsinh((x - self.centres[:, None, channel, None]) / self.widths[:, None, channel, None])
+        return _arcsinh(
+            self._shear(x - self.centres[:, None, channel, None], channel, 1) / self.widths[:, None, channel, None]
+        )
 
     def log_density(self, t: jax.Array, channel: jax.Array) -> jax.Array:
         """Of x, roughly."""
         start, stop = _root(self.span)[:, :, None, channel, None]
         place = (_root(t) - start) * (self.bins / (stop - start))
         index = self._index(channel, jnp.clip(jnp.nan_to_num(place), 0, self.bins - 1), self.bins)
-        return _look_up(self.log_densities, index).sum(0)
+        logs = _look_up(self.log_densities, index)
+        if self.shear is not None:  # which leaves corners of the box beyond the map
+            logs = jnp.where((self.sheared == channel[:, None]) & ((place < 0) | (place > self.bins)), -1e3, logs)
+        return logs.sum(0)
 
     def cells(self, z: jax.Array, channel: jax.Array) -> jax.Array:
         """Each coordinate's place among the `CELLS` of all axes and channels."""
         return self._index(channel, unsigned(z) * CELLS, CELLS)
+
+    def _shear(self, offsets: jax.Array, channel: jax.Array, inverse: int) -> jax.Array:
+        if self.shear is None:
+            return offsets
+
+        def sheared() -> jax.Array:
+            product = matmul(self.shear[inverse], offsets.reshape(len(offsets), -1)).reshape(offsets.shape)
+            return jnp.where(self.sheared == channel[:, None], product, offsets)
+
+        return jax.lax.cond(jnp.any(self.sheared == channel), sheared, lambda: offsets)
 
     def _index(self, channel: jax.Array, place: jax.Array, length: int) -> jax.Array:
         row = jnp.arange(len(place), dtype=jnp.int32)[:, None, None, None] * self.centres.shape[1] + channel[:, None]
