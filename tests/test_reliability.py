@@ -27,6 +27,7 @@ def run():
     [
         (lambda x: jnp.exp(6 * x), {"heavy_tail", "few_hits"}),
         (lambda x: 1 / jnp.abs(x), {"heavy_tail", "few_hits"}),
+        (lambda x: 10**6 * (x > 5.5), {"few_hits"}),
         (jnp.log, {"not_finite"}),
         (lambda x: jnp.maximum(x - 5.5, 0), {"few_hits"}),
     ],
@@ -39,7 +40,16 @@ def test_an_expectation_names_its_problem_and_its_leaf(f, problems, unoptimised)
 
 def test_ordinary_constant_and_rare_statistics_are_reliable(unoptimised):
     def statistics(x):
-        return [x**4, jnp.exp(x), jnp.maximum(x - 3, 0), 2.5, x > 5.5, x > 4, x < 9, jnp.stack([x, 1.0 * (x > 5.5)])]
+        return [
+            x**4,
+            jnp.exp(x),
+            jnp.maximum(x - 3, 0),
+            2.5,
+            x > 5.5,
+            x > 4,
+            1.0 * (x < 9),
+            jnp.stack([x, 1.0 * (x > 5.5)]),
+        ]
 
     estimate, tail = run().expectation(statistics), stats.norm.sf
     exact = [3, np.exp(0.5), stats.norm.pdf(3) - 3 * tail(3), 2.5, tail(5.5), tail(4), 1, np.array([0, tail(5.5)])]
@@ -53,6 +63,11 @@ def test_the_verdict_is_the_same_under_jit_and_for_moments(unoptimised):
     kept = jaxmc.sample(key(), normal, 0.0, jaxmc.random_walk(), record=jaxmc.moments(lambda x: 1 / jnp.abs(x)))
     with pytest.warns(jaxmc.SamplingWarning, match="unreliable"):
         assert kept.converged and not kept.moments.mean.reliable
+
+
+def test_what_was_recorded_is_judged_like_any_statistic(unoptimised):
+    kept = quietly(jaxmc.sample, key(), normal, 0.0, jaxmc.random_walk(), record=lambda x: [x, jnp.maximum(x - 6, 0)])
+    assert "few_hits" in quietly(kept.expectation).problems
 
 
 def test_false_alarms_and_misses_are_rare():

@@ -62,7 +62,8 @@ def height(integrand: Integrand, log_units: jax.Array, x: jax.Array) -> jax.Arra
 
 def find_peaks(noise: Noise, integrand: Integrand, search: Search) -> Peaks:
     x, logs = _spread(noise, integrand, search.points)
-    log_units = jnp.nan_to_num(logs.max(1), neginf=0)
+    # By the first few points if they see much, since the greatest value may be from beside a pole.
+    log_units = jnp.nan_to_num(jnp.maximum(logs[:, :8].max(1), logs.max(1) - 10), neginf=0)
     heights, half = jax.nn.logsumexp(logs - log_units[:, None], 0), search.candidates // 2
     # The highest may all be on one peak, so the highest at each distance joins them. Sobol points that are `half`
     # apart have the same first digits, and so about the same distance.

@@ -106,6 +106,7 @@ def test_smc_refuses_a_likelihood_that_is_nowhere_finite():
         jaxmc.smc(key(), lambda x: jnp.log(x - 100), dist.Normal(), kernel=jaxmc.metropolis(lambda key, x: -x))
 
 
+@pytest.mark.exhaustive
 def test_the_error_bars_of_an_ensemble_come_from_independent_ensembles():
     runs = [quietly(jaxmc.sample, key(i), normal, jnp.zeros(2), jaxmc.ensemble(), num_chains=512) for i in range(120)]
     estimates = jax.tree.map(lambda *x: np.stack(x), *(run.expectation(lambda x: x @ x) for run in runs))

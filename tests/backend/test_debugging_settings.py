@@ -55,6 +55,7 @@ def test_gibbs_with_its_summary_and_one_step():
     assert kernel.step(key(), joint, kernel.init(key(), *call))[0].position["k"] in range(3)
 
 
+@pytest.mark.exhaustive
 def test_the_other_estimators():
     area = jaxmc.gradient(lambda a: jaxmc.integrate(key(), lambda x: a * x @ x, jnp.zeros(2), 1.0, 20_000))(1.0)
     assert_covers(area, 2 / 3)

@@ -58,6 +58,20 @@ def test_an_integral_on_a_line_is_right_or_says_why_not(name):
             assert_covers(estimate, expected, 2e-3 * expected)
 
 
+def test_a_correlated_peak_and_one_inside_another():
+    def tilted(x):
+        return jax.scipy.stats.multivariate_normal.pdf(x, np.ones(6), 0.2 * np.eye(6) + 0.8)
+
+    def nested(x):
+        return normal(0, 1)(x).prod() + normal(0, 0.03)(x).prod()
+
+    for which in range(2):
+        estimate = jaxmc.integrate(
+            key(), lambda x, k: jax.lax.switch(k, [tilted, nested], x), np.full(6, -INF), INF, 50_000, args=(which,)
+        )
+        assert_covers(estimate, 1 + which, 0.01)
+
+
 def test_two_equal_peaks_both_count():
     peaks = np.repeat([[1 / 3], [2 / 3], [9]], 4, 1), np.full((3, 4), 0.05)  # the third is outside
     case = integrands.Case(integrands.normals, np.zeros(4), np.ones(4), peaks, 2)
@@ -75,6 +89,7 @@ def test_part_of_the_calibration(family):
     assert len(scores) >= 18 and np.abs(scores).max() < 5 and 0.4 < np.std(scores) < 1.8
 
 
+@pytest.mark.exhaustive
 def test_derivatives_at_a_pole_and_past_an_overflow(unoptimised):
     def integrals(a):
         return jaxmc.integrate(key(), lambda x: [x**-a * jnp.exp(-x), x**4 * jnp.exp(-a * x)], 0.0, INF, 30_000)
@@ -87,6 +102,25 @@ def test_derivatives_at_a_pole_and_past_an_overflow(unoptimised):
 def test_a_moving_step_is_found_on_a_wide_range():
     with pytest.raises(ValueError, match="jumps"):
         jax.grad(lambda a: jaxmc.integrate(key(), lambda x: normal(0, 1)(x) * (x > a), -1e4, 1e4, 10**4).value)(1.0)
+
+
+def test_unadapted_points_allow_for_the_pole_that_they_miss():
+    def slope(key):
+        return jaxmc.gradient(lambda a: jaxmc.integrate(key, lambda x: x**-a, 0.0, 1.0, 4096))(0.4)
+
+    found = jax.jit(jax.vmap(slope))(jax.random.split(key(), 100))
+    assert np.all(np.abs(found.value - 0.6**-2) < 4 * found.stderr)
+
+
+def test_a_tiny_integral_and_rounded_limits_are_allowed_for(unoptimised):
+    def scaled(size, lower, upper):
+        return quietly(
+            jaxmc.integrate, key(), lambda x, c: c * normal(2020.3, 0.1)(x), lower, upper, 4096, args=(size,)
+        )
+
+    assert_covers(scaled(1e-31, 2019.0, 2022.0), 1e-31, 1e-33)
+    assert "out_of_range" in scaled(1e-34, 2019.0, 2022.0).problems
+    assert_covers(jaxmc.integrate(key(), jnp.ones_like, 2020.1, 2021.3, 4096), 1.2, 1e-3)
 
 
 def test_both_ends_of_an_axis_are_resolved_alike():
@@ -105,6 +139,7 @@ def test_rounded_limits_and_data_are_refused(unoptimised):
         jaxmc.integrate(key(), lambda w, t: jnp.sin(w * (t - t[0])).sum(), 1.0, 2.0, 100, args=(dates,))
 
 
+@pytest.mark.exhaustive
 def test_a_distribution_whose_draws_pile_up_is_flagged(unoptimised):
     target, vague = dist.Gamma(0.01, 1.0), dist.Gamma(0.001, 0.001)
     estimate = quietly(jaxmc.integrate, key(), lambda x: jnp.exp(target.log_prob(x)), 0.0, INF, 4096, method=vague)

@@ -12,7 +12,11 @@ from tests.helpers import assert_covers, coverage, key
 INF = np.inf
 
 
-@pytest.mark.parametrize("method", ["auto", "plain", "sobol", "vegas", dist.Normal(jnp.ones(3), 1.0)], ids=str)
+@pytest.mark.parametrize(
+    "method",
+    ["auto", "plain", "sobol", pytest.param("vegas", marks=pytest.mark.exhaustive), dist.Normal(jnp.ones(3), 1.0)],
+    ids=str,
+)
 def test_error_bars_cover(method):
     def estimate(key):
         return jaxmc.integrate(
@@ -34,7 +38,7 @@ def test_the_default_does_well_on_a_peak_and_on_a_smooth_integrand():
 
 
 def test_each_component_has_its_own_error_bar():
-    estimate = jaxmc.integrate(key(), lambda x: {"v": jnp.array([2, 0, 2e30]) * x, "flag": x < 0.3}, 0.0, 1.0, 20_000)
+    estimate = jaxmc.integrate(key(), lambda x: {"v": jnp.array([2, 0, 2e30]) * x, "flag": x < 0.3}, 0.0, 1.0, 8000)
     assert_covers(estimate, {"v": np.array([1, 0, 1e30]), "flag": 0.3})
     assert estimate.stderr["v"][0] < 1e-3 and estimate.stderr["v"][1] == 0 and 0 < estimate.stderr["v"][2] < 1e27
 

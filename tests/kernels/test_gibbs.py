@@ -72,6 +72,7 @@ def test_each_block_is_tuned_and_every_dtype_is_kept():
     assert "'count', 'flag'" in str(run.summary())
 
 
+@pytest.mark.exhaustive
 def test_the_change_point_with_an_hmc_block():
     kernel = jaxmc.gibbs({"change": jaxmc.enumeration(range(100)), "rates": jaxmc.hmc()})
     options = {"args": (change_point.counts,), "constraints": {"rates": constraints.positive}}
@@ -82,6 +83,7 @@ def test_the_change_point_with_an_hmc_block():
 
 
 @pytest.mark.as_users
+@pytest.mark.exhaustive
 def test_the_critical_ising_energy_at_32_by_32():
     options = {"args": (ising.CRITICAL,), "record": ising.energy, "num_chains": 128, "thin": 10}
     run = jaxmc.sample(key(), ising.logdensity, np.ones((32, 32), np.int8), ising.kernel(32), **options)

@@ -172,6 +172,7 @@ def test_a_start_far_down_the_neck():
     assert run.converged and SCHOOLS.is_right({"tau": run.draws["tau"] / 1e4})
 
 
+@pytest.mark.exhaustive
 def test_a_neck_that_floats_cannot_resolve_asks_for_float64():
     assert "float64" in sample_in_units(offset=1e5).problems["resolution"]
 
