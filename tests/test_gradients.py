@@ -9,7 +9,7 @@ import jaxmc
 from examples import heat_capacity
 from jaxmc import constraints
 from jaxmc import distributions as dist
-from tests.helpers import assert_covers, coverage, key, normal, short
+from tests.helpers import assert_covers, cases, coverage, key, normal, short
 
 pytestmark = pytest.mark.usefixtures("no_search_for_modes")
 
@@ -39,7 +39,7 @@ def third_moment(name):
     return lambda mu: SAMPLERS[name](lambda x: normal(x - mu), 0.0, WIDE).expectation(lambda x: x**3)
 
 
-@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("name", cases(SAMPLERS, ["smc", "rejection"]))
 def test_the_first_two_derivatives_of_a_third_moment(name, unoptimised):
     assert_covers(jaxmc.gradient(third_moment(name))(1.0), 6, 0.3)
     assert_covers(jaxmc.gradient(jaxmc.gradient(third_moment(name)))(1.0), 6, 0.6)
@@ -60,7 +60,7 @@ X = np.random.default_rng(0).normal(size=10)
 Y = 2 * X + np.random.default_rng(1).normal(size=10)
 
 
-@pytest.mark.parametrize("name", ["mcmc", "rejection", "importance"])
+@pytest.mark.parametrize("name", cases(["mcmc", "rejection", "importance"], ["mcmc"]))
 def test_the_derivatives_of_a_regressions_evidence(name, unoptimised):
     def evidence(scale):
         result = SAMPLERS[name](lambda beta: dist.Normal(0.0, scale).log_prob(beta) + normal(Y - beta * X), 0.0, WIDE)

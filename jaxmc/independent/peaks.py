@@ -19,6 +19,7 @@ _SHARE = 0.1  # of the evaluations go to the spread, and twice as many to the cl
 _MOST_STARTS, _MOST_CANDIDATES = 32, 512
 _BISECTIONS = 7  # of a width's log, which leave it within a factor of 1.4
 _APART = 1.0  # in the sum of two peaks' widths, on some axis
+_UNLIKE = 7.0  # the log of the ratio of two widths, beyond which one peak is a pole on the other
 _LOWEST = 40.0  # in log-mass, under the heaviest. A pole's summit has very little of the mass around it.
 
 Height = Callable[[jax.Array], jax.Array]
@@ -63,7 +64,7 @@ def height(integrand: Integrand, log_units: jax.Array, x: jax.Array) -> jax.Arra
 def find_peaks(noise: Noise, integrand: Integrand, search: Search) -> Peaks:
     x, logs = _spread(noise, integrand, search.points)
     # By the first few points if they see much, since the greatest value may be from beside a pole.
-    log_units = jnp.nan_to_num(jnp.maximum(logs[:, :8].max(1), logs.max(1) - 10), neginf=0)
+    log_units = jnp.nan_to_num(jnp.maximum(logs[:, :64].max(1), logs.max(1) - 10), neginf=0)
     heights, half = jax.nn.logsumexp(logs - log_units[:, None], 0), search.candidates // 2
     # The highest may all be on one peak, so the highest at each distance joins them. Sobol points that are `half`
     # apart have the same first digits, and so about the same distance.
@@ -84,7 +85,8 @@ def distinct(peaks: Peaks, room: int) -> tuple[jax.Array, jax.Array]:
     def take(masses: jax.Array, _: None) -> Any:
         best = masses.argmax()
         gaps = jnp.abs(peaks.centres - peaks.centres[:, best, None]) / (peaks.widths + peaks.widths[:, best, None])
-        return jnp.where(gaps.max(0) > _APART, masses, -jnp.inf), (best, masses[best])
+        other = (gaps > _APART) | (jnp.abs(jnp.log(peaks.widths / peaks.widths[:, best, None])) > _UNLIKE)
+        return jnp.where(other.any(0), masses, -jnp.inf), (best, masses[best])
 
     chosen, masses = jax.lax.scan(take, peaks.heights + peaks.log_volumes, length=room)[1]
     return chosen, jnp.maximum(jnp.sum(masses > masses[0] - _LOWEST, dtype=jnp.int32), 1)

@@ -43,6 +43,9 @@ def test_a_second_trace_is_the_same_program(name):
             "special_functions",
             "linear_algebra",
             "loops_and_branches",
+            "implicit",
+            "fft",
+            "references",
         ],
     ),
 )

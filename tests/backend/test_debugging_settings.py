@@ -8,7 +8,7 @@ import pytest
 import jaxmc
 from jaxmc import constraints
 from jaxmc import distributions as dist
-from tests.helpers import assert_covers, key, normal
+from tests.helpers import assert_covers, cases, key, normal
 
 WIDE = dist.StudentT(4.0, jnp.ones(2))
 
@@ -35,7 +35,7 @@ SAMPLERS = {
 }
 
 
-@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("name", cases(SAMPLERS, ["sample under jit"]))
 def test_an_expectation_and_its_gradient(name):
     def mean(m):
         return SAMPLERS[name](m).expectation(jnp.mean).value

@@ -24,7 +24,7 @@ def runs(model, kernel, count, **options):
     return [quietly(jaxmc.sample, key(i), *call, constraints=posterior.constraints, **options) for i in range(count)]
 
 
-@pytest.mark.parametrize("name", cases(KERNELS, ["slice_sampler", "mala"]))
+@pytest.mark.parametrize("name", cases(KERNELS, ["slice_sampler", "mala", "gibbs"]))
 def test_a_funnel_that_is_left_in_fails_and_its_scale_is_named(name):
     for run in runs(
         hierarchies.schools(), KERNELS[name], 2, standardize=False, max_warmup=300 if name in ("hmc", "gibbs") else 3000

@@ -57,6 +57,7 @@ SCHOOLS = MODELS["eight schools"][0]
         [
             "funnel",
             "crossed",
+            "nested",
             "unbalanced slopes",
             "binomial",
             "non-centred, with precise data",

@@ -35,7 +35,7 @@ def sample(target, number=0, starts=None, **options):
 TWO = mixture([0.2, 0.8], [-15, 15], [0.05, 3])
 
 
-@pytest.mark.parametrize("modes", [2, 6])
+@pytest.mark.parametrize("modes", [pytest.param(2, marks=pytest.mark.exhaustive), 6])
 def test_unequal_correlated_modes_get_their_weights_with_error_bars_that_cover(modes):
     target = Mixture.random(modes, SIZE)
     estimates = [target.estimate(sample(target, number)) for number in range(10)]

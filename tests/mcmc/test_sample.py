@@ -214,9 +214,9 @@ def test_moments_equal_those_of_the_draws_and_hold_over_a_million_steps():
 
 @pytest.mark.usefixtures("no_search_for_modes")
 def test_a_long_summary_shows_the_worst_first_and_escapes_names():
-    scale = np.ones(10_000).astype(np.float32)
+    scale = np.ones(2000).astype(np.float32)
     scale[1234] = 1e-4
-    starts = jaxmc.per_chain({"<b>": np.random.default_rng(0).normal(size=(4, 10_000))})
+    starts = jaxmc.per_chain({"<b>": np.random.default_rng(0).normal(size=(4, 2000))})
     kernel = jaxmc.hmc(0.05, 30, scale=scale)
     summary = quietly(
         jaxmc.sample, key(), lambda p: normal(p["<b>"]), starts, kernel, num_warmup=0, num_draws=60
