@@ -25,7 +25,7 @@ _TINY = 2**18  # evaluations times their width, which take about 20 ms unoptimis
 _TEMPER = 0.7  # the power of the first profile, which sees only a line through a peak that may be tilted
 _HALO_TEMPER = 0.15  # the same, for a halo that is only a wider map
 _CORNERS = 4  # dimensions, from which that one is worth trying
-_IDLE = 0.003  # the share of the mass under which the halo is dropped
+_IDLE, _IDLE_IF_FITTED = 0.03, 0.003  # the share of the mass under which the halo, which triples the time, is dropped
 _MARGIN = 0.3  # of the extent of the mass, which is added to each side of it
 
 
@@ -89,7 +89,7 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
     chosen, count = distinct(peaks, budget.channels - budget.has_halo)
     centres, widths = peaks.centres[:, chosen], peaks.widths[:, chosen]
     powers = jnp.full(budget.channels, _TEMPER, dtype)
-    shear, sheared, extra = None, None, False
+    shear, sheared, extra, least = None, None, False, 0
     if budget.has_halo:  # which follows the peaks' channels
         halo = find_halo(integrand, peaks)
         centres, widths = (
@@ -99,6 +99,7 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
         powers = powers.at[count].set(jnp.where(halo.fitted, _TEMPER, _HALO_TEMPER))
         shear, sheared = halo.shear, jnp.where(halo.sheared, count, -1)
         extra = halo.fitted | (dimension >= _CORNERS)
+        least = jnp.where(halo.fitted, _IDLE_IF_FITTED, _IDLE)
     maps = Maps.around(centres, widths, count + extra, jnp.stack(integrand.reach), budget.bins)
     maps = dataclasses.replace(maps, shear=shear, sheared=sheared)
     profile = powers[:, None] * maps.profile(lambda x: height(integrand, peaks.log_units, x), budget.rungs)
@@ -109,7 +110,7 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
         return z.reshape(dimension, _REPLICATES, CHUNKS, -1)
 
     def improve(turn: jax.Array, last: _Round) -> _Round:
-        idle = (turn == budget.rounds - 2) & (last.masses[count] < _IDLE * last.masses.sum()) & extra
+        idle = (turn == budget.rounds - 2) & (last.masses[count] < least * last.masses.sum()) & extra
         maps = dataclasses.replace(last.maps, count=last.maps.count - idle)
         maps = maps.refined(turn == 0, profile, last.squares, last.effective)
         weights = jnp.where(turn == 0, powers, last.masses**0.6)  # a light channel's error is not as much smaller

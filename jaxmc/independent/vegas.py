@@ -8,6 +8,7 @@ Arrays have axes `(dimension, channel, ...)`, and points `(dimension, replicate,
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -129,9 +130,8 @@ class Maps:
         x, slope = _sinh(t)
         jacobians = width * slope * (self.bins * (before + (after - before) * past))
         x = centre + self._shear(width * x, channel, 0)
-        if self.shear is not None:  # which can take a point out of the box
-            outside = (self.sheared == channel[:, None]) & ((x < first) | (x > last))
-            jacobians = jnp.where(outside, 0, jacobians)
+        # A shear can take a point out of the box.
+        jacobians = self._where_sheared(channel, lambda y: jnp.where((x < first) | (x > last), 0, y), jacobians)
         return Mapped(jnp.clip(x, first, last), jacobians, t)
 
     def scattered(self, channel: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -154,8 +154,8 @@ class Maps:
         place = (_root(t) - start) * (self.bins / (stop - start))
         index = self._index(channel, jnp.clip(jnp.nan_to_num(place), 0, self.bins - 1), self.bins)
         logs = _look_up(self.log_densities, index)
-        if self.shear is not None:  # which leaves corners of the box beyond the map
-            logs = jnp.where((self.sheared == channel[:, None]) & ((place < 0) | (place > self.bins)), -1e3, logs)
+        # A shear leaves corners of the box beyond the map.
+        logs = self._where_sheared(channel, lambda y: jnp.where((place < 0) | (place > self.bins), -1e3, y), logs)
         return logs.sum(0)
 
     def cells(self, z: jax.Array, channel: jax.Array) -> jax.Array:
@@ -163,14 +163,16 @@ class Maps:
         return self._index(channel, unsigned(z) * CELLS, CELLS)
 
     def _shear(self, offsets: jax.Array, channel: jax.Array, inverse: int) -> jax.Array:
+        return self._where_sheared(
+            channel, lambda y: matmul(self.shear[inverse], y.reshape(len(y), -1)).reshape(y.shape), offsets
+        )
+
+    def _where_sheared(self, channel: jax.Array, change: Callable[[jax.Array], jax.Array], y: jax.Array) -> jax.Array:
+        """`y`, changed in the sheared channel. Without the `cond`, every integral would take five times as long."""
         if self.shear is None:
-            return offsets
-
-        def sheared() -> jax.Array:
-            product = matmul(self.shear[inverse], offsets.reshape(len(offsets), -1)).reshape(offsets.shape)
-            return jnp.where(self.sheared == channel[:, None], product, offsets)
-
-        return jax.lax.cond(jnp.any(self.sheared == channel), sheared, lambda: offsets)
+            return y
+        chosen = self.sheared == channel[:, None]
+        return jax.lax.cond(chosen.any(), lambda: jnp.where(chosen, change(y), y), lambda: y)
 
     def _index(self, channel: jax.Array, place: jax.Array, length: int) -> jax.Array:
         row = jnp.arange(len(place), dtype=jnp.int32)[:, None, None, None] * self.centres.shape[1] + channel[:, None]
