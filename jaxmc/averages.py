@@ -76,9 +76,8 @@ class Draws:
         """`record` is the function that made the draws from positions, if any."""
         traced, dtypes = trace_averaged(f, self.layout.example())
         source = record if f is None else traced
-        varying = () if source is None else tuple(source.varying)
-        if len(varying) != len(dtypes):  # a key was left out
-            varying = ()
+        pairs = () if source is None else zip(source.varying, jax.tree.leaves(source.output), strict=True)
+        varying = tuple(varies for varies, leaf in pairs if not is_key(leaf))
         terms, one_hit = _expectation(self, traced, self._tile(traced), normalize, dtypes, source is None)
         if is_traced(rounded := self.rounded(traced, f or as_float_tree, (), "statistic")):
             terms = nan_where(rounded, terms)
@@ -120,6 +119,18 @@ def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tu
     return trace(floats, position), tuple(dtypes)
 
 
+def values_seen(values: jax.Array) -> jax.Array:
+    """Whether any is not 0, and whether any is neither 0 nor 1."""
+    return jnp.stack([values.any(), jnp.any(values * values != values)])
+
+
+def is_count(dtype: Any, is_position: bool, nonzero: jax.Array, other: jax.Array) -> Any:
+    """Whether a leaf's unit is known to be 1, given its `values_seen`. One that was always 0 could have any."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return nonzero & ~other & (not is_position)
+    return nonzero | is_position | (dtype == jnp.bool_)
+
+
 def as_float_tree(tree: PyTree) -> PyTree:
     """With floats for integers and booleans. A PRNG key has no mean, and becomes None."""
     return jax.tree.map(lambda leaf: None if is_key(leaf) else jnp.asarray(leaf, float_type(leaf)), tree)
@@ -142,7 +153,7 @@ class _Sums:
     counts: jax.Array
     centre: PyTree
     log_unit: jax.Array  # weights are in units of exp(log_unit)
-    seen: list[jax.Array]  # for each leaf of f: whether any value was not 0, and whether any was neither 0 nor 1
+    seen: list[jax.Array]  # the `values_seen` of each leaf of f
 
 
 def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
@@ -192,7 +203,7 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
     @jax.checkpoint
     def add(totals: Any, index: jax.Array) -> Any:
         counted, weights, values = terms(index)
-        seen = [jnp.stack([y.any(), jnp.any(y * y != y)]) for y in jax.tree.leaves(stopped(values))]
+        seen = list(map(values_seen, jax.tree.leaves(stopped(values))))
         values = jax.tree.map(lambda y, c: weights * (y - c[..., None, None]), values, centre)
         found = weights, values, counted.astype(weights.dtype)
         return jax.tree.map(lambda t, x: t.at[..., index // (blocks // spans), :].add(x.sum(-1)), totals, found), seen
@@ -223,8 +234,10 @@ def _jackknife(statistic: Callable[..., jax.Array], *totals: jax.Array) -> tuple
 
 
 @compiled(static=(2, 3, 4, 5))
-def _expectation(draws: Draws, f: Traced, size: int, normalize: bool, dtypes: tuple[Any, ...], labels: bool) -> Any:
-    """The `Terms`, and `one_hit` as `Estimate.of` takes it. With `labels`, f is the position."""
+def _expectation(
+    draws: Draws, f: Traced, size: int, normalize: bool, dtypes: tuple[Any, ...], is_position: bool
+) -> Any:
+    """The `Terms`, and `one_hit` as `Estimate.of` takes it."""
     sums = _sums(draws, f, size, normalize)
     unit, below = (1, sums.weights) if normalize else (jnp.exp(sums.log_unit), sums.counts)
 
@@ -233,16 +246,10 @@ def _expectation(draws: Draws, f: Traced, size: int, normalize: bool, dtypes: tu
         results = centre + unit * value, centre + unit * replicates, unit * as_parts(values, below)
         return nan_where(draws.broken, [x.astype(centre.dtype) for x in results])
 
-    def counts(dtype: Any, nonzero: jax.Array, other: jax.Array) -> Any:
-        """Whether a leaf's unit is known to be 1. One that was always 0 could have any."""
-        if jnp.issubdtype(dtype, jnp.inexact):
-            return nonzero & ~other & (not labels)
-        return nonzero | labels | (dtype == jnp.bool_)
-
     leaves, structure = jax.tree.flatten(sums.values)
     results = list(map(estimate, leaves, jax.tree.leaves(sums.centre)))
     return Terms(*(structure.unflatten(x[i] for x in results) for i in range(3))), [
-        (normalize and varies) * counts(dtype, *seen) * below.max() / below.sum()
+        (normalize and varies) * is_count(dtype, is_position, *seen) * below.max() / below.sum()
         for dtype, varies, seen in zip(dtypes, f.varying, sums.seen, strict=True)
     ]
 

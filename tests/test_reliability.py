@@ -70,6 +70,15 @@ def test_what_was_recorded_is_judged_like_any_statistic(unoptimised):
     assert "few_hits" in quietly(kept.expectation).problems
 
 
+def test_a_payoff_that_was_never_hit_is_flagged_beside_a_key_and_in_coupled_chains(unoptimised):
+    def record(x):
+        return [key(), x, jnp.maximum(x - 6, 0)]
+
+    kept = quietly(jaxmc.sample, key(), normal, 0.0, jaxmc.random_walk(), record=record)
+    pairs = quietly(jaxmc.couple, key(), normal, 0.0, jaxmc.random_walk(2.0), f=lambda x: 10**6 * (x > 6))
+    assert "few_hits" in quietly(kept.expectation).problems and "few_hits" in pairs.estimate.problems
+
+
 def test_false_alarms_and_misses_are_rare():
     x = np.random.default_rng(0).standard_normal((300, 1, 1024, 32), np.float32)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
 from jaxmc.algorithms.pairs import Pairs, run_pairs
-from jaxmc.averages import trace_averaged
+from jaxmc.averages import is_count, trace_averaged, values_seen
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, warn, whole_number
 from jaxmc.core.groups import Groups
@@ -145,7 +145,8 @@ def _conclude(
     value = jax.tree.map(lambda x: x.mean(-1), pairs.estimates)
     replicates = chains_first(jax.tree.map(groups.mean, pairs.estimates))
     parts = jax.tree.map(lambda x: as_parts(x[..., None, :], jnp.ones((1, len(times)), x.dtype)), pairs.estimates)
-    one_hit = [(not jnp.issubdtype(dtype, jnp.inexact)) / len(times) for dtype in dtypes]
+    leaves = zip(dtypes, jax.tree.leaves(pairs.estimates), strict=True)
+    one_hit = [is_count(dtype, not varying, *values_seen(x)) / len(times) for dtype, x in leaves]
     estimate = Estimate.of(nan_where(broken, Terms(value, replicates, parts)), ~broken, _ADVICE, varying, one_hit)
     burn_in = jnp.where(broken, -1, jnp.argmax(bound <= tolerance))
     return Coupling(bound, burn_in, times, jnp.sum(times < 0), pairs.lag, estimate)

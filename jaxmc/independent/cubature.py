@@ -179,16 +179,18 @@ def _evenly(integrand: Integrand, z: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _terms(integrand: Integrand, adapted: Adapted, x: jax.Array, weight: jax.Array) -> PyTree:
     """`weight` times the integrand, but 0 for an overflow beyond all mass, as of x^4 exp(-x), or right on a pole."""
     still, maps, (low, high) = stopped(integrand), adapted.channels.maps, adapted.core[..., None, None]
-    has_pole, beyond = (
-        may_be_pole(still, maps.centres, maps.widths).any(),
-        (jnp.maximum(low - x, x - high) / (high - low)).max(0),
+    beyond, values = (jnp.maximum(low - x, x - high) / (high - low)).max(0), still.values(x)
+    # A pole is infinite on one float, and an overflow on its neighbours too. Each axis moves by a different number.
+    nudges = 1 - jnp.finfo(x.dtype).eps * (2 + jnp.arange(len(x), dtype=x.dtype) % 7)[:, None, None, None]
+    has_inf = jnp.array([jnp.any(jnp.isinf(y) & ~(beyond > 0)) for y in jax.tree.leaves(values)]).any()
+    beside = jax.lax.cond(
+        has_inf & may_be_pole(still, maps.centres, maps.widths).any(), lambda: still.values(x * nudges), lambda: values
     )
 
-    def is_kept(y: jax.Array) -> jax.Array:
-        return (weight != 0) & (jnp.isfinite(y * weight) | ~((beyond > 0) | (has_pole & jnp.isinf(y))))
+    def is_kept(y: jax.Array, neighbour: jax.Array) -> jax.Array:
+        return (weight != 0) & (jnp.isfinite(y * weight) | ~((beyond > 0) | (jnp.isinf(y) & jnp.isfinite(neighbour))))
 
-    values = still.values(x)
-    kept = jax.tree.map(is_kept, values)
+    kept = jax.tree.map(is_kept, values, beside)
     terms = jax.tree.map(lambda y, keep: jnp.where(keep, y * weight, 0).astype(y.dtype), values, kept)
     # Derivatives come from a second evaluation, which keeps away from the places where they would be NaN.
     all_kept, any_term = (

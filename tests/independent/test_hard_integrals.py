@@ -36,6 +36,8 @@ LINES = {  # the integrand, its limits, and its integral or else the problem tha
     "no absolute integral": (lambda x: jnp.sin(x) / x, 0, INF, "cut_off"),
     "tails that cancel": (lambda x: x / (1 + x * x), -INF, INF, "cut_off"),
     "undefined on one side": (lambda x: jnp.sqrt(x) * jnp.exp(-x * x), -INF, INF, "not_finite"),
+    "a narrow peak that overflows": (lambda x: 1e-20 * jnp.exp(89.5 - (x - 5000) ** 2 / 2), 4900, 5100, "not_finite"),
+    "a pole and an infinite stretch": (lambda x: x**-0.3 / (jnp.abs(x - 0.5) > 0.05), 0, 1, "not_finite"),
     "zero everywhere": (lambda x: 0 * x, 0, 1, "no_mass"),
 }
 
