@@ -54,13 +54,17 @@ def _take(draws: Any, index: jax.Array) -> PyTree:
     return draws.layout.unpack([pack[jnp.divmod(index, pack.shape[1])] for pack in draws.packs])
 
 
+def by_weight(log_weights: jax.Array, count: int) -> jax.Array:
+    """Flat indices, by systematic resampling."""
+    totals = jnp.cumsum(jax.nn.softmax(log_weights.ravel()))
+    return jnp.searchsorted(totals, (jnp.arange(count, dtype=totals.dtype) + 0.5) / count * totals[-1])
+
+
 @compiled(quick=True)
 def typical_points(draws: Any) -> PyTree:
     """Spread through the draws, by their weights."""
-    if draws.log_weights is None:
-        return _take(draws, _spread(draws, NUM_POINTS))
-    totals = jnp.cumsum(jax.nn.softmax(draws.log_weights.ravel()))
-    return _take(draws, jnp.searchsorted(totals, (jnp.arange(NUM_POINTS) + 0.5) / NUM_POINTS * totals[-1]))
+    weighted = draws.log_weights is not None
+    return _take(draws, by_weight(draws.log_weights, NUM_POINTS) if weighted else _spread(draws, NUM_POINTS))
 
 
 @compiled(quick=True, static=(2,))

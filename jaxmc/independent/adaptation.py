@@ -11,10 +11,10 @@ from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import matmul, pytree
 from jaxmc.estimate import standard_error
 from jaxmc.independent.channels import CHUNKS, Channels
-from jaxmc.independent.halo import MOST_SHEARED, find_halo, halo_cost
 from jaxmc.independent.integrand import Integrand
 from jaxmc.independent.peaks import Peaks, Search, distinct, find_peaks, height
 from jaxmc.independent.points import sobol_block
+from jaxmc.independent.second_map import MOST_SHEARED, find_second_map, second_map_cost
 from jaxmc.independent.vegas import CELLS, Maps
 from jaxmc.random.noise import Noise
 
@@ -23,9 +23,9 @@ _REPLICATES = 8  # in a round, whose spread shows how well its maps did
 _LEAST_TERM = 1e-9  # of the mass, in one point's term
 _TINY = 2**18  # evaluations times their width, which take about 20 ms unoptimised, and 2 s to optimise
 _TEMPER = 0.7  # the power of the first profile, which sees only a line through a peak that may be tilted
-_HALO_TEMPER = 0.15  # the same, for a halo that is only a wider map
+_WIDE_TEMPER = 0.15  # the same, for a second map that is only wider
 _CORNERS = 4  # dimensions, from which that one is worth trying
-_IDLE, _IDLE_IF_FITTED = 0.03, 0.003  # the share of the mass under which the halo, which triples the time, is dropped
+_IDLE, _IDLE_IF_FITTED = 0.03, 0.003  # the share of the mass under which a second map is not worth its time
 _MARGIN = 0.3  # of the extent of the mass, which is added to each side of it
 
 
@@ -34,7 +34,7 @@ class Budget(NamedTuple):
 
     search: Search
     channels: int
-    has_halo: bool
+    has_second: bool
     rungs: int  # at which each axis is first profiled
     bins: int
     rounds: int
@@ -44,17 +44,26 @@ class Budget(NamedTuple):
     @staticmethod
     def within(budget: int, dimension: int, most_points: int, compare: bool) -> "Budget":
         search = Search.within(budget, dimension)
-        has_halo = 1 < dimension <= MOST_SHEARED and budget >= 2**12
-        channels = min(max(search.starts, 1), _MOST_CHANNELS) + has_halo
+        has_second = 1 < dimension <= MOST_SHEARED and budget >= 2**12
+        channels = min(max(search.starts, 1), _MOST_CHANNELS) + has_second
         points = max(power_of_two(min(budget // 40, max(budget // 512, 2**13), most_points)), _REPLICATES * CHUNKS)
         rungs = 48 if budget >= max(2**15, 4 * 48 * channels * dimension) else 24
         probes = (
-            has_halo * halo_cost(dimension) + channels * dimension * rungs + (6 * dimension + 1) * max(search.starts, 4)
+            has_second * second_map_cost(dimension)
+            + channels * dimension * rungs
+            + (6 * dimension + 1) * max(search.starts, 4)
         )
         bins = 512 if dimension <= 64 else 2 * CELLS
         rounds = min(max(budget // (5 * points), 1), _MOST_ROUNDS)
         return Budget(
-            search, channels, has_halo, rungs, bins, rounds, points, search.cost + probes + (rounds + compare) * points
+            search,
+            channels,
+            has_second,
+            rungs,
+            bins,
+            rounds,
+            points,
+            search.cost + probes + (rounds + compare) * points,
         )
 
 
@@ -86,20 +95,20 @@ class _Round(NamedTuple):
 def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bool) -> Adapted:
     noise, dimension, dtype = Noise.of(key_bits, 1)["adapt"], integrand.dimension, integrand.lower.dtype
     peaks = find_peaks(noise["search"], integrand, budget.search)
-    chosen, count = distinct(peaks, budget.channels - budget.has_halo)
+    chosen, count = distinct(peaks, budget.channels - budget.has_second)
     centres, widths = peaks.centres[:, chosen], peaks.widths[:, chosen]
     powers = jnp.full(budget.channels, _TEMPER, dtype)
     shear, sheared, extra, least = None, None, False, 0
-    if budget.has_halo:  # which follows the peaks' channels
-        halo = find_halo(integrand, peaks)
+    if budget.has_second:  # which follows the peaks' channels
+        second = find_second_map(integrand, peaks)
         centres, widths = (
             jnp.pad(x, [(0, 0), (0, 1)], "edge").at[:, count].set(y)
-            for x, y in ((centres, halo.centre), (widths, halo.widths))
+            for x, y in ((centres, second.centre), (widths, second.widths))
         )
-        powers = powers.at[count].set(jnp.where(halo.fitted, _TEMPER, _HALO_TEMPER))
-        shear, sheared = halo.shear, jnp.where(halo.sheared, count, -1)
-        extra = halo.fitted | (dimension >= _CORNERS)
-        least = jnp.where(halo.fitted, _IDLE_IF_FITTED, _IDLE)
+        powers = powers.at[count].set(jnp.where(second.fitted, _TEMPER, _WIDE_TEMPER))
+        shear, sheared = second.shear, jnp.where(second.sheared, count, -1)
+        extra = second.fitted | (dimension >= _CORNERS)
+        least = jnp.where(second.fitted, _IDLE_IF_FITTED, _IDLE)
     maps = Maps.around(centres, widths, count + extra, jnp.stack(integrand.reach), budget.bins)
     maps = dataclasses.replace(maps, shear=shear, sheared=sheared)
     profile = powers[:, None] * maps.profile(lambda x: height(integrand, peaks.log_units, x), budget.rungs)
@@ -154,7 +163,9 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
     last = jax.lax.fori_loop(0, budget.rounds, improve, first)
     low, high = last.extent[0, :, None], -last.extent[1, :, None]
     core = jnp.stack([low, high]) + _MARGIN * jnp.stack([low - high, high - low])
-    crowded = (count == len(chosen)) & (len(chosen) > 1) & (last.masses[:-1].sum() >= budget.has_halo * last.masses[-1])
+    crowded = (
+        (count == len(chosen)) & (len(chosen) > 1) & (last.masses[:-1].sum() >= budget.has_second * last.masses[-1])
+    )
     used = _is_better(integrand, peaks, last.means, points(jnp.int32(budget.rounds))) if compare else jnp.array(True)
     return Adapted(peaks, Channels(last.maps, last.dealt, last.shares), core, last.typical, crowded, used)
 

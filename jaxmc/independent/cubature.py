@@ -41,11 +41,7 @@ class _Totals(NamedTuple):
     size: jax.Array  # the integral of the absolute value
 
 
-def _is_brief(integrand: Integrand, *others: Any) -> bool:
-    return others[-1].replicates * others[-1].length * integrand.f.width < 2**20
-
-
-@compiled(static=(4,), quick=_is_brief)
+@compiled(static=(4,))
 def estimate(integrand: Integrand, adapted: Adapted | None, law: Any, key_bits: jax.Array, stream: Stream) -> Any:
     """Its `Terms`, and for each leaf the flags of the problems that they do not show."""
     noise = Noise.of(key_bits, stream.replicates * stream.size)["estimate"]

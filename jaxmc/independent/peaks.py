@@ -15,7 +15,7 @@ from jaxmc.independent.integrand import NEAR, Integrand
 from jaxmc.independent.points import sobol_block, unsigned
 from jaxmc.random.noise import Noise
 
-_SHARE = 0.1  # of the evaluations go to the spread, and twice as many to the climbs
+_SHARE = 0.1  # of the evaluations, roughly, go to the spread, and twice as many to the climbs
 _MOST_STARTS, _MOST_CANDIDATES = 32, 512
 _BISECTIONS = 7  # of a width's log, which leave it within a factor of 1.4
 _APART = 1.0  # in the sum of two peaks' widths, on some axis

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
@@ -17,6 +16,7 @@ from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args
 from jaxmc.core.tree import PyTree, all_per_chain, chains_last, is_float, pytree
 from jaxmc.distributions.law import Law
+from jaxmc.probing import by_weight
 
 REPLICATES = 64
 COARSE = "The log-density is too large for its precision. Subtract a constant inside each term, or use float64."
@@ -67,11 +67,8 @@ class Problem:
 
 @compiled(quick=True, tiny=lambda problem, *_: problem.model.width <= TINY)
 def _probe(problem: Problem, packs: tuple[jax.Array, ...], log_weights: Any) -> tuple[Lines | None, PyTree]:
-    law, picks = problem.law, jnp.arange(NUM_DRAWS) % len(packs[0])
-    if log_weights is not None:  # systematic resampling
-        totals = jnp.cumsum(jax.nn.softmax(log_weights[:, 0]))
-        marks = np.linspace(0, 1, 2 * NUM_DRAWS + 1, dtype=totals.dtype)[1::2]
-        picks = jnp.searchsorted(totals, marks * totals[-1])
+    law = problem.law
+    picks = jnp.arange(NUM_DRAWS) % len(packs[0]) if log_weights is None else by_weight(log_weights, NUM_DRAWS)
     draws = chains_last(law.layout.unpack([pack[picks, 0] for pack in packs]))
     discrete = {i: law.is_discrete or not is_float(x) for i, x in enumerate(jax.tree.leaves(draws)) if can_probe(x)}
     return probe(problem.model.target(), draws, lambda old, new, entries: law.log_prob(new) > -jnp.inf, discrete), draws

@@ -20,7 +20,7 @@ _LEAST_GAIN = 0.02  # in log-volume, for which a shear is worth its cost: that o
 MOST_SHEARED = 64  # dimensions, since the curvature takes their square in evaluations
 
 
-class Halo(NamedTuple):
+class SecondMap(NamedTuple):
     centre: jax.Array
     widths: jax.Array
     fitted: jax.Array  # or else it is the peak's own centre and widths
@@ -28,12 +28,12 @@ class Halo(NamedTuple):
     shear: jax.Array  # a triangular matrix with a unit diagonal, and its inverse
 
 
-def halo_cost(dimension: int) -> int:
+def second_map_cost(dimension: int) -> int:
     """In evaluations."""
     return len(_FACTORS) + dimension * (dimension + 1) + 1
 
 
-def find_halo(integrand: Integrand, peaks: Peaks) -> Halo:
+def find_second_map(integrand: Integrand, peaks: Peaks) -> SecondMap:
     top, (first, last) = peaks.heights.argmax(), integrand.reach
     centre, widths, summit = peaks.centres[:, top, None], peaks.widths[:, top, None], peaks.heights[top]
     steps, size = jnp.where(last - centre < centre - first, -widths, widths), len(centre)
@@ -63,4 +63,4 @@ def find_halo(integrand: Integrand, peaks: Peaks) -> Halo:
     fit = where(sheared, (middle[:, 0], 2**0.5 * jnp.abs(jnp.diag(factor))), (centre[:, 0], widths[:, 0]))
     chosen, spread = where(is_wider, (x[:, size * (size + 1) + best], wider[:, best]), fit)
     inverse = jax.scipy.linalg.solve_triangular(shear, unit, lower=True)
-    return Halo(chosen, spread, is_wider | sheared, sheared, jnp.stack([shear, inverse]))
+    return SecondMap(chosen, spread, is_wider | sheared, sheared, jnp.stack([shear, inverse]))

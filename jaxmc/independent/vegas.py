@@ -49,7 +49,7 @@ class Maps:
     @staticmethod
     def around(centres: jax.Array, widths: jax.Array, count: jax.Array, reach: jax.Array, bins: int) -> "Maps":
         """With bins that have yet to be fitted."""
-        maps = Maps(centres, widths, count, reach, _arcsinh((reach - centres) / widths))
+        maps = Maps(centres, widths, count, reach, jnp.arcsinh((reach - centres) / widths))
         blank = (jnp.zeros((*centres.shape, length), reach.dtype) for length in (bins + 2, bins))
         return Maps(centres, widths, count, reach, maps.span, maps._grid(bins), *blank)
 
@@ -68,7 +68,7 @@ class Maps:
         Those are given as the sum of their `squares` in each cell, and their `effective` number in each channel.
         """
         dtype, bins, trust = self.edges.dtype, self.bins, _TRUST * len(self.edges)
-        thrift = min(1, 5 / len(self.edges))  # a point is wasted if it is in the tail of any axis
+        tail_share = min(1, 5 / len(self.edges))  # a point is wasted if it is in the tail of any axis
         grid, levels, middles = (
             self._grid(bins),
             np.linspace(0, 1, bins + 1, dtype=dtype),
@@ -87,17 +87,17 @@ class Maps:
             # A wide bin beside narrow ones would hide the foot of a peak at one of its ends.
             gaps = jnp.pad(jnp.diff(edges), [(0, 0), (1, 1)], constant_values=jnp.inf)
             jumps = jnp.log(gaps[:, 1:-1] / jnp.minimum(gaps[:, :-2], gaps[:, 2:]))
-            later = matmul(shares, from_cells.astype(dtype)) + thrift * _GRADING * jnp.where(
+            later = matmul(shares, from_cells.astype(dtype)) + tail_share * _GRADING * jnp.where(
                 (jumps > 0) & (jumps < jnp.inf), jumps, 0
             )
             first = jnp.exp(matmul(profile[:, k], from_rungs.astype(dtype))) * gaps[:, 1:-1]
-            return _normalized(jnp.where(fresh, first, later)) + thrift * _FLOOR * _normalized(
-                jnp.diff(_arcsinh(edges / 4))
+            return _normalized(jnp.where(fresh, first, later)) + tail_share * _FLOOR * _normalized(
+                jnp.diff(jnp.arcsinh(edges / 4))
             )
 
         def rebin(k: jax.Array, maps: Maps) -> Maps:
             old, at = maps.edges[:, k], grid[:, k]
-            mass = jnp.cumulative_sum(weights(k, old), axis=-1, include_initial=True) / (1 + thrift * _FLOOR)
+            mass = jnp.cumulative_sum(weights(k, old), axis=-1, include_initial=True) / (1 + tail_share * _FLOOR)
             new, below = jax.vmap(jax.vmap(jnp.interp))(
                 jnp.stack([jnp.broadcast_to(levels, at.shape), at]), jnp.stack([mass, old]), jnp.stack([old, mass])
             )
@@ -144,7 +144,7 @@ class Maps:
 
     def coordinate(self, x: jax.Array, channel: jax.Array) -> jax.Array:
         """t."""
-        return _arcsinh(
+        return jnp.arcsinh(
             self._shear(x - self.centres[:, None, channel, None], channel, 1) / self.widths[:, None, channel, None]
         )
 
@@ -207,12 +207,6 @@ def _sinh(t: jax.Array) -> tuple[jax.Array, jax.Array]:
     """And cosh, from the same exponential."""
     growth = jnp.exp(t)
     return (growth - 1 / growth) / 2, (growth + 1 / growth) / 2
-
-
-def _arcsinh(z: jax.Array) -> jax.Array:
-    """With one logarithm, where JAX's takes two. Its error near 0 is that of `_sinh`."""
-    size = jnp.abs(z)
-    return jnp.sign(z) * jnp.log(size + jnp.where(size < 1e9, jnp.sqrt(1 + size**2), size))
 
 
 def _root(t: jax.Array) -> jax.Array:
