@@ -16,6 +16,14 @@ from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, float_type, pytree, static
 
 
+@pytree
+class Cached:
+    """What a sweep with a cache hands to the user's functions, in place of the bare position."""
+
+    position: PyTree
+    cache: PyTree
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     """A log-density of the variable that a kernel updates, for all chains at once.
@@ -37,6 +45,7 @@ class Target:
     may_raise: bool = False  # at extreme values, as a solver does that reports its failures
     box: tuple[jax.Array, jax.Array] | None = None  # of coordinates, outside which it is zero and is never evaluated
     without_data: Callable[[PyTree], jax.Array] | None = None  # `joint`, less any sums over rows of data
+    local: Callable[[PyTree, PyTree], jax.Array] | None = None  # of (value, context): the terms that involve the value
 
     def logdensity(self, value: PyTree) -> jax.Array:
         """A number for each chain, from constrained values: -inf outside the constraints."""
@@ -76,16 +85,34 @@ class Target:
         """What a conditional is a function of: the whole position, and in a sweep the index."""
         if self.entry is None:
             return self.embed(value, self.context), ()
-        # An exact draw has no use for its own entry, and writing that back would copy the array.
-        return self.embed(value, self.context) if self.tempered else self.entry[0], self.entry[1:]
+        # A conditional has no use for its own entry, and writing that back would copy the array.
+        return self.entry[0], self.entry[1:]
 
     def within(self, space: Space, rest: PyTree, insert: Callable[[PyTree, PyTree], PyTree]) -> "Target":
         """The conditional of a smaller variable, which `insert(rest, value)` puts back into this one."""
 
-        def embed(value: PyTree, context: PyTree) -> PyTree:
-            return self.embed(insert(context[1], value), context[0])
+        def outer(fn: Any) -> Any:
+            return fn and (lambda value, context: fn(insert(context[1], value), context[0]))
 
-        return dataclasses.replace(self, space=space, embed=embed, context=(self.context, rest))
+        context = self.context, rest
+        return dataclasses.replace(self, space=space, embed=outer(self.embed), local=outer(self.local), context=context)
+
+    def at(self, space: Space, array: jax.Array, index: Any, cache: PyTree = None, local: Any = None) -> "Target":
+        """The conditional of `array[index]`. If given, `local(position, index, value)` takes the joint's place."""
+
+        def position(context: PyTree) -> PyTree:
+            outer, (array, cache) = context
+            return self.embed(array, outer) if cache is None else Cached(self.embed(array, outer), cache)
+
+        inner = self.within(space, (array, cache), lambda rest, value: rest[0].at[index].set(value))
+        inner = dataclasses.replace(inner, entry=(position(inner.context), index))
+        if local is None:
+            return inner
+        return dataclasses.replace(
+            inner,
+            local=lambda value, context: local(position(context), index, value),
+            tiling=Tiling(None, self.tiling.shards),
+        )
 
     def block(self, part: Part, value: PyTree) -> "Target":
         return self.within(part.space, value, part.set)
@@ -104,6 +131,8 @@ class Target:
         return dataclasses.replace(self, joint=joint, without_data=None, tempered=True)
 
     def _joint(self, value: PyTree, context: PyTree) -> jax.Array:
+        if self.local is not None:
+            return self.local(value, context)
         assert self.joint is not None
         return self.joint(self.embed(value, context))
 

@@ -71,9 +71,7 @@ class Coordinatewise(Stacked):
         return Space(jax.tree.map(pick, space.constraints), layout)
 
     def entry_target(self, target: Target, array: jax.Array, entry: jax.Array) -> Target:
-        index = self.index(entry)
-        inner = target.within(self.entry_space(target.space, entry), array, lambda rest, x: rest.at[index].set(x))
-        return dataclasses.replace(inner, entry=(target.given(array)[0], index))
+        return target.at(self.entry_space(target.space, entry), array, self.index(entry))
 
     def visit(
         self, noise: Noise, targets: Targets, arrays: Values, entry: jax.Array, kernel: Kernel
