@@ -11,6 +11,7 @@ import warnings
 SECTIONS = [
     "walk",
     "gibbs",
+    "own_loop",
     "default",
     "hierarchical",
     "modes",

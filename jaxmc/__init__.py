@@ -4,6 +4,7 @@ from jaxmc import constraints, diagnostics, distributions, extend
 from jaxmc.algorithms.coupling import Coupling, couple
 from jaxmc.algorithms.fitting import fit_proposal
 from jaxmc.algorithms.smc import smc
+from jaxmc.averages import average
 from jaxmc.checkpoint.archive import CheckpointError
 from jaxmc.core.errors import SamplingWarning
 from jaxmc.estimate import Estimate, gradient
@@ -42,6 +43,7 @@ __all__ = [
     "SamplingWarning",
     "Summary",
     "WeightedDraws",
+    "average",
     "chromatic",
     "color_graph",
     "conditional",

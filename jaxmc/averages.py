@@ -11,18 +11,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.continuity import may_jump
 from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.tracers import is_traced, platform
-from jaxmc.core.derivatives import stopped, vanish
-from jaxmc.core.groups import Groups
-from jaxmc.core.jumps import alarmed, jump_alarm
+from jaxmc.core.derivatives import refuse_gradient, stopped, vanish
+from jaxmc.core.errors import happened
+from jaxmc.core.groups import MAX_GROUPS, MIN_GROUPS, Groups
+from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
+from jaxmc.core.positions import PerChain, as_position, count_positions, make_space, one_position
 from jaxmc.core.precision import Role, check_precision
 from jaxmc.core.target import Model
 from jaxmc.core.tiles import Tiling
-from jaxmc.core.traced import Traced, trace
+from jaxmc.core.traced import Traced, as_args, functions, trace
 from jaxmc.core.tree import (
     PyTree,
     chains_last,
@@ -34,7 +38,8 @@ from jaxmc.core.tree import (
     repeat_chains,
     static,
 )
-from jaxmc.estimate import Advice, Estimate, Terms
+from jaxmc.core.void import is_void
+from jaxmc.estimate import Advice, Estimate, Terms, reported
 from jaxmc.probing import boundary_points, moved_integrand, typical_points
 from jaxmc.reliability import MAX_PARTS, as_parts
 
@@ -55,6 +60,7 @@ class Draws:
     layout: Layout = static()
     groups: Groups = static()
     batches: int = static()
+    checks_jumps: bool = static(default=True)
 
     def positions(self) -> PyTree:
         """Of chains that hold one draw each."""
@@ -90,7 +96,17 @@ class Draws:
         return alarmed(_log_normalizer(self, nothing, self._tile(nothing)), self._alarm(nothing))
 
     def _alarm(self, f: Traced) -> Any:
-        return jump_alarm(moved_integrand, (self.model, f), lambda: boundary_points(*stopped((self, f)), self._tile(f)))
+        def points() -> PyTree:
+            chains, length = self.packs[0].shape[:2]
+            if length == 1 and chains <= MAX_POINTS and self.log_weights is None:
+                return self.positions()
+            return boundary_points(*stopped((self, f)), self._tile(f))
+
+        if not self.checks_jumps or not is_traced((self.model, f)):
+            return None
+        still = self.model is None or not is_traced(self.model.space)  # or else the draws follow their bounds
+        smooth = still and not any(may_jump(x.program, len(x.constants + x.args)) for x in functions((self.model, f)))
+        return jump_alarm(moved_integrand, (self.model, f), points, smooth)
 
     def _tile(self, f: Traced) -> int:
         width = max(f.width, 1 if self.model is None else self.model.width, self.layout.size)
@@ -103,6 +119,63 @@ def unweighted_advice(source: str) -> Advice:
         few_hits="Take more draws, or for a rare event use importance_sample with a proposal that makes it common.",
         source=source,
     )
+
+
+_FEW = unweighted_advice(f"An error bar from under {MIN_GROUPS} positions is too rough to trust. Use more chains.")
+_IMPROBABLE = unweighted_advice("The log-density is not finite at some of the positions, so they are not its draws.")
+_NO_DENSITY = "average cannot be differentiated without the log-density, from which its derivatives come. Give it one."
+
+
+@standard_numerics()
+def average(
+    f: Callable[[PyTree], PyTree] | None,
+    logdensity: Any,
+    positions: PyTree,
+    *,
+    args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
+    check: bool = True,
+) -> Estimate:
+    """The mean of `f(position)` over `positions`: independent draws from `logdensity`, on a leading axis.
+
+    It is differentiable to any order in the target and in `f`, as `run.expectation` is: the first derivative is
+    E[f'] + Cov[f, logdensity']. The positions are held fixed, and nothing tests that their chains have converged.
+    `check=False` skips the search for a jump that moves with a parameter, for functions that are known to have none.
+
+    >>> x = jax.random.normal(key, (4096,))
+    >>> mean = lambda mu: jaxmc.average(lambda x: x, lambda x: -(x - mu) ** 2 / 2, x).value
+    >>> round(float(jax.grad(mean)(0.0)))
+    1
+    """
+    if callable(positions) or not (f is None or callable(f)):
+        raise TypeError("Write average(f, logdensity, positions), where f is a function of one position.")
+    if hasattr(positions, "position") and hasattr(positions, "valid"):
+        raise TypeError("average takes positions, not a state: pass state.position.")
+    positions = stopped(
+        as_position(positions.positions if isinstance(positions, PerChain) else positions, lambda _: ())
+    )
+    if (count := count_positions(positions, "average")) < 2:
+        raise ValueError("average needs at least two positions for an error bar, on a leading axis.")
+    model = Model.of(logdensity, make_space(one_position(positions), constraints), as_args(args))
+    packs, outside, improbable = _examine(stopped(model), positions)
+    if happened(outside):
+        raise ValueError(
+            f"Position {np.argmax(outside)} is NaN, outside its constraints, or of a chain that is not valid."
+        )
+    groups, broken = Groups(count, min(count, MAX_GROUPS)), outside.any() if is_traced(outside) else np.False_
+    draws = Draws(packs, None, model, broken, model.space.layout, groups, 1, check)
+    sound = ~(broken | improbable) if is_traced(improbable) else not happened(improbable)
+    estimate = draws.expectation(f, sound & (count >= MIN_GROUPS), _FEW if count < MIN_GROUPS else _IMPROBABLE)
+    return reported(estimate if logdensity is not None else refuse_gradient(estimate, estimate, _NO_DENSITY))
+
+
+@compiled(quick=True)
+def _examine(model: Model, positions: PyTree) -> tuple[tuple[jax.Array, ...], jax.Array, jax.Array]:
+    """The packs; which positions are not in the space; and whether any has no density."""
+    value, space = chains_last(positions), model.space
+    outside = is_void(value, space.layout) | ~space.contains(value)
+    improbable = jnp.array(False) if model.density is None else ~jnp.isfinite(model.target().logdensity(value)).all()
+    return tuple(pack.T[:, None] for pack in space.layout.pack(value)), outside, improbable
 
 
 def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tuple[Traced, tuple[Any, ...]]:
@@ -162,7 +235,7 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
     spans = batches * max(min(MAX_PARTS // chains, length // _LEAST_PART) // batches, 1)
     blocks = spans * math.ceil(length / spans / max(size // chains, 1))
     block = math.ceil(length / blocks)
-    weighted = draws.log_weights is not None
+    weighted, small = draws.log_weights is not None, length == 1 and chains <= size
     log_weights = jnp.zeros((1, 1)) if draws.log_weights is None else draws.log_weights
     top, best = log_weights.max(), jnp.unravel_index(log_weights.argmax(), log_weights.shape)
     anchor = [pack[best] for pack in draws.packs]
@@ -187,7 +260,7 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
             # A draw of no weight may lie where f, or a derivative, is NaN.
             packs = [jnp.where(weights[..., None] > 0, pack, safe) for pack, safe in zip(packs, anchor, strict=True)]
         points = chains_last(draws.layout.unpack([pack.reshape(chains * block, -1) for pack in packs]))
-        results = tiling.map(jax.checkpoint(evaluate), points)
+        results = evaluate(points) if small else tiling.map(jax.checkpoint(evaluate), points)
         response, values = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], chains, block), results)
         return counted, weights * response, values
 
@@ -200,7 +273,6 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
 
     centre = jax.tree.map(middle, values)
 
-    @jax.checkpoint
     def add(totals: Any, index: jax.Array) -> Any:
         counted, weights, values = terms(index)
         seen = list(map(values_seen, jax.tree.leaves(stopped(values))))
@@ -212,8 +284,8 @@ def _sums(draws: Draws, f: Traced, size: int, centred: bool) -> _Sums:
     totals = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-2], spans, chains), x.dtype), (weights, values, weights))
     # Of one block of equal weights, XLA would work out the sums while compiling, at 10 s for a million.
     indices = jax.lax.optimization_barrier(jnp.arange(blocks, dtype=jnp.int32))
-    totals, seen = jax.lax.scan(add, totals, indices)
-    return _Sums(totals[0], totals[1], totals[2], centre, top + vanish(base), [x.any(0) for x in seen])
+    totals, seen = add(totals, indices[0]) if small else jax.lax.scan(jax.checkpoint(add), totals, indices)
+    return _Sums(totals[0], totals[1], totals[2], centre, top + vanish(base), [x.reshape(-1, 2).any(0) for x in seen])
 
 
 def _by_replicate(draws: Draws, totals: jax.Array) -> jax.Array:

@@ -53,7 +53,7 @@ def test_only_the_backend_reads_jaxprs_sets_compiler_options_starts_threads_or_t
 
 
 def test_the_kernel_contract_is_small():
-    assert len([name for name, x in vars(Kernel).items() if callable(x) and not name.startswith("_")]) == 13
+    assert len([name for name, x in vars(Kernel).items() if callable(x) and not name.startswith("_")]) == 14
 
 
 def test_importing_loads_no_extra_changes_no_setting_and_starts_no_backend():

@@ -21,7 +21,7 @@ from jaxmc.core.traced import as_args
 from jaxmc.core.tree import PyTree, chains_first, nan_where, pytree
 from jaxmc.estimate import Advice, Estimate, Terms, reported
 from jaxmc.kernels.base import Kernel, Setting, check_kernel
-from jaxmc.mcmc.audit import audit
+from jaxmc.kernels.faults import audit
 from jaxmc.mcmc.init import Starts, complaint
 from jaxmc.random.noise import seed
 from jaxmc.reliability import as_parts

@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxmc.core.tree import namespace
 
+MAX_GROUPS, MIN_GROUPS = 64, 16  # an error bar from 64 independent means is good to 9%, and from 16 to 18%
+
 
 @dataclasses.dataclass(frozen=True)
 class Groups:

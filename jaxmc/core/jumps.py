@@ -39,12 +39,14 @@ KINK = (
 Probe = Callable[[Any, Any, PyTree], tuple[PyTree, PyTree]]
 
 
-def jump_alarm(fn: Probe, parameters: PyTree, find_points: Callable[[], PyTree]) -> Any:
+def jump_alarm(fn: Probe, parameters: PyTree, find_points: Callable[[], PyTree], continuous: bool = False) -> Any:
     """A zero to add to a result, or None. Its derivative raises, or under `jit` is NaN, if `fn` has such jumps.
 
     `fn(moved, parameters, point)` is a module-level function that gives the log-density and the integrand at one
-    point, either of which may be None. `find_points` gives the points on a leading axis.
+    point, either of which may be None. `find_points` gives the points on a leading axis. If `fn` is known
+    to be `continuous`, only higher derivatives are tested.
     """
+    fn = _Continuous(fn) if continuous else fn
     leaves = jax.tree.leaves(parameters)
     traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf) and is_inexact(leaf)}
     points = find_points() if traced else None
@@ -65,7 +67,7 @@ def _alarm(fn: Probe, traced: dict[int, jax.Array], constants: Any) -> jax.Array
 @standard_numerics()
 def _alarm_rule(fn: Probe, primals: Any, tangents: Any) -> Any:
     (traced, constants), moving = primals, {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
-    found = _jumps(fn, tuple(moving), *stopped(constants))
+    found = False if isinstance(fn, _Continuous) else _jumps(fn, tuple(moving), *stopped(constants))
     if happened(found):
         raise ValueError(KINK if isinstance(fn, _Slope) else JUMP)
     # One derivative further, it is the slope that must not jump.
@@ -74,6 +76,14 @@ def _alarm_rule(fn: Probe, primals: Any, tangents: Any) -> Any:
 
 
 _alarm.defjvp(_alarm_rule, symbolic_zeros=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Continuous:
+    fn: Probe
+
+    def __call__(self, moved: Any, parameters: Any, point: PyTree) -> tuple[PyTree, PyTree]:
+        return self.fn(moved, parameters, point)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,25 @@ import numpy as np
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.layout import Layout, leaf_name
 from jaxmc.core.space import Constraint, Space
-from jaxmc.core.tree import PyTree, is_float, is_key
+from jaxmc.core.tree import PyTree, is_float, is_key, pytree
+
+
+@pytree
+class PerChain:
+    positions: PyTree
+
+
+def count_positions(positions: PyTree, who: str = "per_chain") -> int:
+    """The length of the leading axis, which every leaf must have."""
+    counts = {leaf_name(path): leaf.shape[:1] for path, leaf in jax.tree.leaves_with_path(positions)}
+    if len(set(counts.values())) != 1 or not all(count and count[0] for count in counts.values()):
+        raise ValueError(f"{who} needs one leading axis of chains on every leaf, but they have {counts}.")
+    return len(jax.tree.leaves(positions)[0])
+
+
+def one_position(positions: PyTree) -> PyTree:
+    """The shapes and dtypes of one of them."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), positions)
 
 
 def as_position(position: PyTree, continuous: Callable[[PyTree], Collection[int]]) -> PyTree:

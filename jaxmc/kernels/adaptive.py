@@ -1,11 +1,14 @@
 """What the self-tuning continuous kernels share: flat unconstrained coordinates, a step size and a metric."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.errors import check_positive
 from jaxmc.core.latents import Latents
 from jaxmc.core.target import Target
@@ -21,6 +24,7 @@ from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size, whitened_dif
 _DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
 _DENSE_ANYWAY = 16  # in which it costs too little to do without, even where no correlation has been seen
 _MOST_SHORTENED, _SHORTEST = 1 / 3, 1 / 256  # the share of steps, and the least factor, which is uniform in its log
+UNSET = 0.0  # a length that `bind` is to fill in. None would be no leaf, so `retune` would change the structure.
 
 
 @pytree
@@ -51,7 +55,7 @@ class Adaptive(Kernel):
     True
     """
 
-    step_size: Any = None
+    step_size: Any = UNSET
     metric: Any = 1.0
     tuner: Tuner | None = None
     fixed: frozenset[str] = static(default=frozenset())
@@ -60,6 +64,7 @@ class Adaptive(Kernel):
     uses_gradient: ClassVar[bool] = False
     shortens: ClassVar[bool] = False  # it multiplies its steps by `shortening`
     standardizes: ClassVar[bool] = False  # it reaches the target only by `evaluate`, `start` and `read`
+    may_lengthen: ClassVar[bool] = True  # `retune` may lengthen its steps, as well as shorten them
     moves_continuously = True
 
     def default_step(self, dimension: int) -> float:
@@ -76,10 +81,12 @@ class Adaptive(Kernel):
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density(type(self).__name__)
-        step = self.default_step(setting.space.dimension) if self.step_size is None else self.step_size
-        return self._with(
-            step_size=jnp.asarray(step, setting.space.dtype), metric=Metric.of(self.metric, setting.space)
-        )
+        step = or_default(self.step_size, lambda: self.default_step(setting.space.dimension), setting.space.dtype)
+        return self._with(step_size=step, metric=Metric.of(self.metric, setting.space))
+
+    def lengths(self) -> dict[str, Any]:
+        """The fields that `retune` scales."""
+        return {"step_size": UNSET if self.step_size is None else self.step_size}
 
     def evaluate(self, target: Target, coordinates: jax.Array) -> Point:
         if self.latents is not None:
@@ -194,6 +201,13 @@ class Warmup(Kernel):
 
     def log_volume(self) -> jax.Array:
         return self.kernel.log_volume()
+
+
+def or_default(length: Any, default: Callable[[], float], dtype: Any) -> jax.Array:
+    """`length` as an array, or `default()` if it is `UNSET`."""
+    if is_traced(length):
+        return jnp.where(length == UNSET, default(), length).astype(dtype)
+    return jnp.asarray(default() if length is None or not np.any(length) else length, dtype)
 
 
 def as_scale(scale: PyTree) -> PyTree:

@@ -1,28 +1,22 @@
-"""The kernel contract: what `sample` and the combinators call for all chains, and what users call for one.
+"""The kernel contract: what `sample` and the combinators call, and what users call in a loop of their own.
 
 A few kernels also have `restart`, `audit` or `log_volume`. Call those through the functions of the same names, here and
 in combinator.py.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxmc._backend.compiled import compiled
-from jaxmc._backend.settings import standard_numerics
-from jaxmc.core.derivatives import refuse_gradient, stopped
-from jaxmc.core.errors import happened
-from jaxmc.core.positions import as_position, make_space
 from jaxmc.core.space import Space
 from jaxmc.core.target import Model, Target
-from jaxmc.core.traced import as_args
-from jaxmc.core.tree import PyTree, finite_chains, nan_where, pytree, repeat_chains, take_chains
+from jaxmc.core.tree import PyTree, finite_chains
 from jaxmc.kernels.info import Info
-from jaxmc.random.noise import Noise, seed
+from jaxmc.kernels.state import State
+from jaxmc.random.noise import Noise
 from jaxmc.tuning.schedule import Phase
 
 Targets = tuple[Target, ...]
@@ -66,19 +60,6 @@ class Setting:
             raise ValueError(f"{who} needs the log-density. It may be None only when every block is a conditional.")
 
 
-@pytree
-class State:
-    """One chain's `position`, and what its kernel has cached about it.
-
-    >>> float(jaxmc.hmc().init(key, lambda x: -x**2 / 2, 1.5).position)
-    1.5
-    """
-
-    position: PyTree
-    cache: Any
-    space: Space
-
-
 @dataclasses.dataclass(frozen=True)
 class Traits:
     """What a run has to know of a kernel.
@@ -99,43 +80,51 @@ class Traits:
 class Kernel:
     """A Markov transition that leaves a target invariant. Subclasses are `pytree`s, and never store the target.
 
-    `init`, `step` and `refresh` drive one chain, with the kernel as it is: they tune nothing. The other methods see
-    all chains, on the last axis of every leaf. A new kernel needs only `advance`.
+    `init`, `step`, `refresh` and `retune` are for a loop of your own: see docs/own-loop.md. The other methods see all
+    chains, on the last axis of every leaf. A new kernel needs only `advance`.
 
-    >>> kernel, normal = jaxmc.random_walk(1.0), lambda x: -x**2 / 2
-    >>> step = lambda state, key: kernel.step(key, normal, state)
-    >>> state, infos = jax.lax.scan(step, kernel.init(key, normal, 0.0), jax.random.split(key, 100))
-    >>> infos.accepted.shape
-    (100,)
+    >>> kernel, normal = jaxmc.random_walk(), lambda x: -x**2 / 2
+    >>> state = kernel.init(key, normal, jaxmc.per_chain(jnp.zeros(64)))
+    >>> state, info = kernel.step(key, normal, state, num_steps=20)
+    >>> state.position.shape, info.accepted.shape, bool(kernel.retune(info).step_size > 0)
+    ((64,), (64,), True)
     """
 
     moves_continuously: ClassVar[bool] = False  # its leaves may take any real value, and so can be dispersed
     separable: Any = False  # once tuned, no chain reads another's outside its ensemble, so blocks can run apart
 
-    # For users
+    # For users. Their code is imported late, since it needs the combinators, which are subclasses of this one.
 
-    @standard_numerics()
     def init(
         self, key: jax.Array, logdensity: Any, position: PyTree, args: tuple[Any, ...] = (), constraints: PyTree = None
     ) -> State:
-        """The state of a chain at `position`."""
-        position = as_position(position, functools.partial(continuous_leaves, self))
-        return self.refresh(logdensity, State(position, None, make_space(position, constraints)), args)
+        """The state of one chain at `position`, or of many at `per_chain(positions)`.
 
-    @standard_numerics()
+        It checks what the user derived, such as conditionals, as `sample` does at its start.
+        """
+        from jaxmc.kernels import stepping
+
+        return stepping.init(self, key, logdensity, position, args, constraints)
+
     def refresh(self, logdensity: Any, state: State, args: tuple[Any, ...] = ()) -> State:
-        """`state` with its cache recomputed, after the target or `state.position` has changed."""
-        inputs = *_for_one_chain(self, logdensity, state, args), state
-        state, sound = _refresh(*stopped(inputs))
-        if happened(~sound):
-            raise ValueError(f"The log-density, or its gradient, is not finite at the position {state.position}.")
-        return refuse_gradient(state, inputs, NO_GRADIENT)
+        """`state` with its cache recomputed, and checked. `step` recomputes it too, if target or position is new."""
+        from jaxmc.kernels import stepping
 
-    @standard_numerics()
-    def step(self, key: jax.Array, logdensity: Any, state: State, args: tuple[Any, ...] = ()) -> tuple[State, Info]:
-        """One transition."""
-        inputs = *_for_one_chain(self, logdensity, state, args), state
-        return refuse_gradient(_step(*stopped(inputs), seed(key)), inputs, NO_GRADIENT)
+        return stepping.refresh(self, logdensity, state, args)
+
+    def step(
+        self, key: jax.Array, logdensity: Any, state: State, args: tuple[Any, ...] = (), *, num_steps: int = 1
+    ) -> tuple[State, Info]:
+        """`num_steps` transitions of every chain. The `Info` has each chain's mean acceptance, and any event."""
+        from jaxmc.kernels import stepping
+
+        return stepping.step(self, key, logdensity, state, args, num_steps)
+
+    def retune(self, info: Info) -> Self:
+        """The kernel with its step sizes nudged towards their target acceptance, given the `info` of its `step`."""
+        from jaxmc.kernels import retuning
+
+        return retuning.retune(self, info)
 
     # Stepping. By default the state is the value itself.
 
@@ -236,26 +225,3 @@ def as_leafless(fn: Callable[..., Any], who: str) -> Any:
     if not callable(fn):
         raise TypeError(f"{who} takes a function, not {type(fn).__name__}.")
     return fn if isinstance(fn, jax.tree_util.Partial) else jax.tree_util.Partial(fn)
-
-
-def _for_one_chain(kernel: Kernel, logdensity: Any, state: State, args: tuple[Any, ...]) -> tuple[Kernel, Model]:
-    model = Model.of(logdensity, state.space, args := as_args(args))
-    return kernel.bind(Setting.of(model, args, 1)), model
-
-
-@compiled(quick=True)
-def _refresh(kernel: Kernel, model: Model, state: State) -> tuple[State, jax.Array]:
-    target, value = model.target(), repeat_chains(state.position, 1)
-    cache = kernel.start(target, value) if state.cache is None else restart(kernel, target, value, state.cache)
-    sound = usable(kernel, target, cache)[0]
-    return State(nan_where(~sound, state.position), nan_where(~sound, cache), state.space), sound
-
-
-@compiled(quick=True)
-def _step(kernel: Kernel, model: Model, state: State, key_bits: jax.Array) -> tuple[State, Info]:
-    target = model.target()
-    cache, info = kernel.advance(Noise.of(key_bits, 1), target, state.cache)
-    cache = nan_where(info.invalid().any(), cache)
-    return State(take_chains(kernel.read(target, cache), 0), cache, state.space), take_chains(
-        info.without_evidence(), 0
-    )

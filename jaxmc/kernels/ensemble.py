@@ -25,7 +25,7 @@ def ensemble(stretch: float = 0.1) -> Kernel:
 
     The chains are cut into independent ensembles, and each half of one moves by the positions of the other half.
     Error bars come from whole ensembles. The pilots find the target by a random walk. It needs a population of at
-    least twice the dimension, so it works only inside `sample` and `smc`.
+    least twice the dimension, so it cannot drive a single chain.
 
     >>> bool(jaxmc.sample(key, lambda x: -jnp.sum(jnp.abs(x)), jnp.zeros(2), jaxmc.ensemble()).converged)
     True
@@ -39,12 +39,13 @@ def ensemble(stretch: float = 0.1) -> Kernel:
 class Ensemble(RandomWalk):
     stretch: Any = 0.1
     walkers: int = static(default=0)
+    may_lengthen = False  # its step size sets only a little noise, which can lower the acceptance but never raise it
 
     def bind(self, setting: Setting) -> Self:
         chains, least = setting.num_chains, 2 * setting.space.dimension + 2
         if chains < least:
             raise ValueError(
-                f"ensemble needs a population of at least {least} chains here, not {chains}. Use it in jaxmc.sample."
+                f"ensemble needs a population of at least {least} chains here, not {chains}. Give it more chains."
             )
         wanted = max(32, 2 * setting.position_size + 2)  # the same for every block
         walkers = next((size for size in range(wanted, chains) if chains % size == 0), chains)

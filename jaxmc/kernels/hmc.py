@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxmc.core.errors import check_positive, whole_number
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
-from jaxmc.kernels.adaptive import Point
+from jaxmc.kernels.adaptive import UNSET, Point, or_default
 from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.hmc_warmup import HMCWarmup
 from jaxmc.kernels.info import Info
@@ -43,14 +43,14 @@ def hmc(
     check_positive("trajectory_length", trajectory_length)
     fields = settings(step_size, scale, target_acceptance)
     if trajectory_length is not None:
-        fields["fixed"] |= {"trajectory_length"}
+        fields |= {"fixed": fields["fixed"] | {"trajectory_length"}, "trajectory_length": trajectory_length}
     count = None if num_steps is None else whole_number("num_steps", num_steps)
-    return HMC(**fields, trajectory_length=trajectory_length, num_steps=count)
+    return HMC(**fields, num_steps=count)
 
 
 @pytree
 class HMC(Hamiltonian):
-    trajectory_length: Any = None
+    trajectory_length: Any = UNSET
     substep_rate: Any = 0.0  # the share of trajectories that take half or quarter steps, to enter narrow regions
     num_steps: int | None = static(default=None)
     nested: bool = static(default=False)  # as in `Setting`
@@ -103,9 +103,14 @@ class HMC(Hamiltonian):
         )
 
     def bind(self, setting: Setting) -> Self:
-        length = _FIRST_LENGTH if self.trajectory_length is None else self.trajectory_length
-        length, rate = (jnp.asarray(x, setting.space.dtype) for x in (length, self.substep_rate))
+        length = or_default(self.trajectory_length, lambda: _FIRST_LENGTH, setting.space.dtype)
+        rate = jnp.asarray(self.substep_rate, setting.space.dtype)
         return super().bind(setting)._with(trajectory_length=length, substep_rate=rate, nested=setting.nested)
+
+    def lengths(self) -> dict[str, Any]:
+        """If the user gave neither, the trajectory's length follows the step size, and so keeps its number of steps."""
+        given = self.fixed & {"step_size", "trajectory_length"}
+        return super().lengths() | ({} if given else {"trajectory_length": self.trajectory_length})
 
     def traits(self) -> Traits:
         def cost() -> jax.Array:

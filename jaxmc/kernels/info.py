@@ -54,6 +54,15 @@ class Info:
         kept = Info(None, self.accepted, self.events, tuple(part.counted() for part in self.parts), None, self.names)
         return jax.tree.map(lambda x: x.astype(jnp.int32) if x.dtype == bool else x, kept)
 
+    def over_steps(self, count: int) -> "Info":
+        """From totals over `count` steps: the mean acceptance, and whether each public event happened at all."""
+        events = {name: total > 0 for name, total in self.events.items() if not name.startswith("_")}
+        parts = tuple(part.over_steps(count) for part in self.parts)
+        if count == 1:
+            return dataclasses.replace(self, events=events, parts=parts)
+        tried = jnp.maximum(count - self.events.get("_skipped", 0), 1).astype(jnp.float32)
+        return Info(self.acceptance_probability / count, self.accepted / tried, events, parts, None, self.names)
+
     def innermost(self, name: Any = None) -> Iterator[tuple[Any, "Info"]]:
         """The infos that have no parts, each with the name of its innermost block."""
         if not self.parts:

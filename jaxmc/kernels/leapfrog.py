@@ -9,7 +9,7 @@ from jaxmc.core.errors import check_positive, happened
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree
 from jaxmc.kernels.accept import accept
-from jaxmc.kernels.adaptive import Adaptive, Point, as_scale
+from jaxmc.kernels.adaptive import UNSET, Adaptive, Point, as_scale
 from jaxmc.kernels.info import Info
 from jaxmc.random.noise import Noise
 from jaxmc.tuning.trajectory import ROUGH
@@ -81,4 +81,5 @@ def settings(step_size: Any, scale: PyTree, target_acceptance: Any) -> dict[str,
         raise ValueError(f"target_acceptance must lie between 0 and 1, not {target_acceptance}.")
     fixed = {"step_size", "metric"} if step_size is not None else {"metric"} if scale is not None else set()
     metric = 1.0 if scale is None else as_scale(scale)
+    step_size = UNSET if step_size is None else step_size
     return {"step_size": step_size, "metric": metric, "target_acceptance": target_acceptance, "fixed": frozenset(fixed)}

@@ -32,7 +32,7 @@ def slice_sampler(scale: PyTree = None) -> Kernel:
     >>> bool(jaxmc.sample(key, lambda x: -jnp.abs(x), 0.0, jaxmc.slice_sampler()).converged)
     True
     """
-    return Slice(None, 1.0 if scale is None else as_scale(scale))
+    return Slice(metric=1.0 if scale is None else as_scale(scale))
 
 
 def elliptical_slice(prior: Any) -> Kernel:

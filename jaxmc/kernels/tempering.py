@@ -89,6 +89,7 @@ class ParallelTempering(Stacked):
             values, rising.at[0].set(True).at[-1].set(False), heated.at[0].set(not self.tuning), 1 - state.parity
         )
         info = jax.tree.map(lambda x: x[-1], infos).with_events(_round_trip=rising[-1], _never_hot=~heated[-1])
+        info = dataclasses.replace(info, evidence=(infos,))  # for `retune`
         if self.tuning:
             cold = self.reference.coordinates(target.space, self.read(target, new))
             info = dataclasses.replace(info, evidence=(infos, 1 - swaps.acceptance_probability.mean(-1), cold))

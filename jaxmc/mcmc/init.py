@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.layout import Layout, leaf_name, real_parts
-from jaxmc.core.positions import as_position
+from jaxmc.core.layout import Layout, real_parts
+from jaxmc.core.positions import PerChain, as_position, count_positions
 from jaxmc.core.space import Space
 from jaxmc.core.target import Target
 from jaxmc.core.traced import Traced, trace
@@ -20,11 +20,6 @@ from jaxmc.random.noise import Noise
 RADIUS = 2  # of the dispersal around one position, in unconstrained units
 EXACT = 8  # the chain that starts at that position itself
 _ATTEMPTS = 60  # at a random start: the nearest of them are within a float32's precision of the position
-
-
-@pytree
-class PerChain:
-    positions: PyTree
 
 
 def per_chain(positions: PyTree) -> PerChain:
@@ -58,10 +53,7 @@ class Starts:
         continuous = functools.partial(continuous_leaves, kernel)
         if isinstance(init, PerChain):
             positions = as_position(init.positions, continuous)
-            counts = {leaf_name(path): leaf.shape[:1] for path, leaf in jax.tree.leaves_with_path(positions)}
-            if len(set(counts.values())) != 1 or not all(count and count[0] for count in counts.values()):
-                raise ValueError(f"per_chain needs one leading axis of chains on every leaf, but they have {counts}.")
-            return Starts(positions, len(jax.tree.leaves(positions)[0]), ())
+            return Starts(positions, count_positions(positions), ())
         if callable(init) and (isinstance(init, jax.tree_util.Partial) or jax.tree.leaves(init) == [init]):
             return Starts(trace(lambda key_bits: as_position(init(as_key(key_bits)), continuous), KEY), None, ())
         position = as_position(init, continuous)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxmc.convergence.monitor import Monitored
-from jaxmc.core.groups import Groups
+from jaxmc.core.groups import MAX_GROUPS, MIN_GROUPS, Groups
 from jaxmc.core.layout import Layout, spans
 from jaxmc.core.space import Space
 from jaxmc.core.target import Model
@@ -17,7 +17,6 @@ from jaxmc.core.traced import Traced
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, continuous_leaves, leaves_under
 
-_MAX_GROUPS, _MIN_GROUPS = 64, 16  # an error bar from 64 independent means is good to 9%, and from 16 to 18%
 _MIN_CLONES = 4  # of each pilot, to compare the variance between groups with that within them
 
 
@@ -38,10 +37,10 @@ class Plan:
     @staticmethod
     def of(kernel: Kernel, space: Space, num_chains: int, mesh: Mesh | None, warm: bool, own_starts: bool) -> "Plan":
         chains, traits, numbered = padded(num_chains, mesh), kernel.traits(), space.layout.numbered()
-        groups, size = min(_MAX_GROUPS, chains // _MIN_CLONES), traits.ensemble_size
+        groups, size = min(MAX_GROUPS, chains // _MIN_CLONES), traits.ensemble_size
         if size > 1:  # one ensemble is cloned whole, so that what moves a whole ensemble moves all groups alike
             groups = size if chains >= _MIN_CLONES * size else 0
-        if not warm or own_starts or groups < _MIN_GROUPS:
+        if not warm or own_starts or groups < MIN_GROUPS:
             groups = 0
         pilots = max(groups or chains, traits.num_pilots) if warm else chains
         rejecting = tuple(sorted(leaves_under(kernel, lambda part: part.traits().may_reject, numbered)))
@@ -56,7 +55,7 @@ class Plan:
         """The first `chains`, in sets that are independent of each other."""
         if self.ensemble_size > 1:
             return Groups(chains, max(chains // self.ensemble_size, 1), min(self.ensemble_size, chains))
-        return Groups(chains, self.num_groups or min(chains, _MAX_GROUPS))
+        return Groups(chains, self.num_groups or min(chains, MAX_GROUPS))
 
     @property
     def replicates(self) -> Groups:
@@ -66,7 +65,7 @@ class Plan:
     @property
     def batches(self) -> int:
         """The pieces that each chain is cut into in time, to make up for too few replicates."""
-        return math.ceil(_MIN_GROUPS / self.replicates.count)
+        return math.ceil(MIN_GROUPS / self.replicates.count)
 
 
 def padded(num_chains: int, mesh: Mesh | None) -> int:

@@ -26,10 +26,10 @@ from jaxmc.core.traced import as_args, check_current, functions, nodes, snapshot
 from jaxmc.core.tree import PyTree
 from jaxmc.distributions.law import Law
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, restart
+from jaxmc.kernels.faults import audit
 from jaxmc.kernels.hmc import hmc
 from jaxmc.kernels.jumping import may_jump, without_jumps
 from jaxmc.mcmc import warmup
-from jaxmc.mcmc.audit import audit
 from jaxmc.mcmc.burn_in import burn_in
 from jaxmc.mcmc.checkpointing import checkpointing
 from jaxmc.mcmc.cycles import look_for_cycles

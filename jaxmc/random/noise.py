@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxmc._backend.compiled import compiled
+from jaxmc.core.checksum import mix
 from jaxmc.core.tree import is_key, pytree, static
 from jaxmc.random import bits
 from jaxmc.random.normal import box_muller, standard_normal
@@ -29,12 +30,17 @@ def unit_interval(word: jax.Array) -> jax.Array:
     return jnp.minimum(odd.astype(jnp.float32) * 2.0**-31, 1 - 2.0**-24)
 
 
-def seed(key: Any) -> jax.Array:
-    """Spend a JAX key, typed or not, on the two words from which `Noise` derives everything."""
+def check_key(key: Any) -> jax.Array:
+    """One JAX key, typed or not, as a typed one."""
     typed = is_key(key)
     if not (typed or getattr(key, "dtype", None) == np.uint32) or key.ndim != (0 if typed else 1):
         raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}. Use jax.vmap for many.")
-    return _seed(key if typed else jax.random.wrap_key_data(key))
+    return key if typed else jax.random.wrap_key_data(key)
+
+
+def seed(key: Any) -> jax.Array:
+    """Spend a JAX key on the two words from which `Noise` derives everything."""
+    return _seed(check_key(key))
 
 
 @compiled(quick=True, tiny=lambda key: True)
@@ -72,8 +78,8 @@ class Noise:
 
         The two Feistel rounds only have to give distinct keys: Threefry makes distinct keys independent.
         """
-        k0 = self.k0 ^ _mix(self.k1 + np.uint32(self.role) + _mix(jnp.asarray(index).astype(jnp.uint32) + np.uint32(1)))
-        return Noise(k0, self.k1 ^ _mix(k0 + np.uint32(self.role)), self.num_chains, 0, self.first, self.shards)
+        k0 = self.k0 ^ mix(self.k1 + np.uint32(self.role) + mix(jnp.asarray(index).astype(jnp.uint32) + np.uint32(1)))
+        return Noise(k0, self.k1 ^ mix(k0 + np.uint32(self.role)), self.num_chains, 0, self.first, self.shards)
 
     def resized(self, num_chains: int) -> "Noise":
         """That many streams that belong to no chain, and so are the same in every block of chains."""
@@ -132,10 +138,3 @@ def below(word: jax.Array, bound: Any) -> jax.Array:
     a, b, c, d = word >> 16, word & 0xFFFF, bound >> 16, bound & 0xFFFF
     middle = a * d + (b * d >> 16)
     return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)
-
-
-def _mix(word: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser, a bijection on 32 bits."""
-    word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)
-    word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
-    return word ^ word >> 16

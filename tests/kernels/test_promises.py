@@ -13,7 +13,7 @@ from jaxmc import distributions as dist
 from jaxmc.core.positions import make_space
 from jaxmc.core.target import Model
 from jaxmc.kernels.base import Setting
-from jaxmc.mcmc.audit import audit
+from jaxmc.kernels.faults import audit
 from tests.helpers import key, normal, short
 
 RNG = np.random.default_rng(0)
