@@ -1,4 +1,4 @@
-"""An energy-based model trained by maximum likelihood, with persistent chains inside one jitted step."""
+"""An energy-based model trained by persistent contrastive divergence, in one jitted step."""
 
 import jax
 import jax.numpy as jnp
@@ -16,23 +16,24 @@ def logdensity(x, params):
 
 
 @jax.jit
-def step(key, params, state, chains):
-    def loss(params):
-        starts, kernel = jaxmc.per_chain(chains), jaxmc.mala(0.7)
-        run = jaxmc.sample(key, logdensity, starts, kernel, args=(params,), num_warmup=0, num_draws=1, thin=10)
-        fit = jax.vmap(logdensity, (0, None))(data, params).mean()
-        return run.log_normalizer_change - fit, run.last_position
+def step(key, params, moments, kernel, chains):
+    chains, info = kernel.step(key, logdensity, chains, args=(params,), num_steps=10)
 
-    gradient, chains = jax.grad(loss, has_aux=True)(params)
-    updates, state = optimizer.update(gradient, state)
-    return optax.apply_updates(params, updates), state, chains
+    def loss(trial):  # the model's mean of the log-density has the gradient of log Z, if the model is held fixed
+        model = jaxmc.average(lambda x: logdensity(x, trial), logdensity, chains.position, args=(params,))
+        return model.value - jax.vmap(logdensity, (0, None))(data, trial).mean()
+
+    updates, moments = optimizer.update(jax.grad(loss)(params), moments)
+    return optax.apply_updates(params, updates), moments, kernel.retune(info), chains
 
 
 def main():
-    params = {"centre": jnp.zeros(2), "root": jnp.eye(2)}
-    state, chains = optimizer.init(params), jnp.zeros((1024, 2))
-    for key in jax.random.split(jax.random.key(0), 400):
-        params, state, chains = step(key, params, state, chains)
+    first, *keys = jax.random.split(jax.random.key(0), 401)
+    params, kernel = {"centre": jnp.zeros(2), "root": jnp.eye(2)}, jaxmc.mala()
+    moments = optimizer.init(params)
+    chains = kernel.init(first, logdensity, jaxmc.per_chain(jnp.zeros((1024, 2))), args=(params,))
+    for key in keys:
+        params, moments, kernel, chains = step(key, params, moments, kernel, chains)
     covariance = np.linalg.inv(params["root"].T @ params["root"])
     print("centre", params["centre"], "data", data.mean(0))
     print("covariance", covariance.ravel(), "data", np.cov(data.T).ravel())

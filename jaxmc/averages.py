@@ -30,6 +30,7 @@ from jaxmc.core.traced import Traced, as_args, functions, trace
 from jaxmc.core.tree import (
     PyTree,
     chains_last,
+    finite_chains,
     float_type,
     is_key,
     matmul,
@@ -122,7 +123,7 @@ def unweighted_advice(source: str) -> Advice:
 
 
 _FEW = unweighted_advice(f"An error bar from under {MIN_GROUPS} positions is too rough to trust. Use more chains.")
-_IMPROBABLE = unweighted_advice("The log-density is not finite at some of the positions, so they are not its draws.")
+_IMPROBABLE = unweighted_advice("A position, or the log-density there, is not finite: these are not its draws.")
 _NO_DENSITY = "average cannot be differentiated without the log-density, from which its derivatives come. Give it one."
 
 
@@ -151,9 +152,8 @@ def average(
         raise TypeError("Write average(f, logdensity, positions), where f is a function of one position.")
     if hasattr(positions, "position") and hasattr(positions, "valid"):
         raise TypeError("average takes positions, not a state: pass state.position.")
-    positions = stopped(
-        as_position(positions.positions if isinstance(positions, PerChain) else positions, lambda _: ())
-    )
+    positions = positions.positions if isinstance(positions, PerChain) else positions
+    positions = stopped(as_position(positions, lambda _: ()))
     if (count := count_positions(positions, "average")) < 2:
         raise ValueError("average needs at least two positions for an error bar, on a leading axis.")
     model = Model.of(logdensity, make_space(one_position(positions), constraints), as_args(args))
@@ -174,8 +174,8 @@ def _examine(model: Model, positions: PyTree) -> tuple[tuple[jax.Array, ...], ja
     """The packs; which positions are not in the space; and whether any has no density."""
     value, space = chains_last(positions), model.space
     outside = is_void(value, space.layout) | ~space.contains(value)
-    improbable = jnp.array(False) if model.density is None else ~jnp.isfinite(model.target().logdensity(value)).all()
-    return tuple(pack.T[:, None] for pack in space.layout.pack(value)), outside, improbable
+    heights = () if model.density is None else model.target().logdensity(value)
+    return tuple(pack.T[:, None] for pack in space.layout.pack(value)), outside, ~finite_chains((value, heights)).all()
 
 
 def trace_averaged(f: Callable[[PyTree], PyTree] | None, position: PyTree) -> tuple[Traced, tuple[Any, ...]]:

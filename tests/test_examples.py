@@ -22,7 +22,13 @@ def regression(example):
 
 
 def own_loop(example):
-    np.testing.assert_allclose(example.main().std((0, 1)), 1, atol=0.04)
+    np.testing.assert_allclose(example.main().std((0, 1)), 100, atol=4)
+
+
+def variational_monte_carlo(example):
+    alpha, energy = example.main()
+    assert abs(alpha - 27 / 16) < 0.02
+    assert_covers(energy, -((27 / 16) ** 2), 0.03)
 
 
 def buffon(example):

@@ -28,10 +28,10 @@ def is_void(value: PyTree, layout: Layout) -> Any:
     """Which chains bear that mark. In an unsigned leaf it could be an ordinary value, such as a white pixel."""
     void: Any = False
     for leaf, shape in zip(jax.tree.leaves(value), layout.shapes, strict=True):
-        if is_float(leaf):
-            void |= jnp.isnan(leaf).any(_entry_axes(shape))
-        elif jnp.issubdtype(leaf.dtype, jnp.signedinteger) and leaf.size:
-            void |= jnp.all(leaf == jnp.iinfo(leaf.dtype).min, _entry_axes(shape))
+        if leaf.size and is_float(leaf):  # one entry shows it
+            void |= jnp.isnan(leaf[..., *[0] * len(shape), :])
+        elif leaf.size and jnp.issubdtype(leaf.dtype, jnp.signedinteger):
+            void |= leaf.max(_entry_axes(shape)) == jnp.iinfo(leaf.dtype).min
     return void
 
 

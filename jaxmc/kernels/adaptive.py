@@ -1,7 +1,6 @@
 """What the self-tuning continuous kernels share: flat unconstrained coordinates, a step size and a metric."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,7 +11,7 @@ from jaxmc._backend.tracers import is_traced
 from jaxmc.core.errors import check_positive
 from jaxmc.core.latents import Latents
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, pytree, static
+from jaxmc.core.tree import PyTree, namespace, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.info import Info
 from jaxmc.random.noise import Noise
@@ -81,7 +80,7 @@ class Adaptive(Kernel):
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density(type(self).__name__)
-        step = or_default(self.step_size, lambda: self.default_step(setting.space.dimension), setting.space.dtype)
+        step = or_default(self.step_size, self.default_step(setting.space.dimension), setting.space.dtype)
         return self._with(step_size=step, metric=Metric.of(self.metric, setting.space))
 
     def lengths(self) -> dict[str, Any]:
@@ -203,11 +202,12 @@ class Warmup(Kernel):
         return self.kernel.log_volume()
 
 
-def or_default(length: Any, default: Callable[[], float], dtype: Any) -> jax.Array:
-    """`length` as an array, or `default()` if it is `UNSET`."""
+def or_default(length: Any, default: float, dtype: Any) -> jax.Array:
+    """`length` as an array, or `default` if it is `UNSET`."""
     if is_traced(length):
-        return jnp.where(length == UNSET, default(), length).astype(dtype)
-    return jnp.asarray(default() if length is None or not np.any(length) else length, dtype)
+        return jnp.where(length == UNSET, default, length).astype(dtype)
+    length = default if length is None or not np.asarray(length).any() else length
+    return namespace(length).asarray(length, dtype)
 
 
 def as_scale(scale: PyTree) -> PyTree:

@@ -24,7 +24,8 @@ Values = tuple[PyTree, ...]
 
 NO_GRADIENT = (
     "MCMC draws have no derivative: autodiff would drop that of each accept decision, and give a wrong number. "
-    "Differentiate run.expectation(f) or run.log_normalizer_change, or put jax.lax.stop_gradient on the parameters."
+    "Differentiate run.expectation(f), jaxmc.average or run.log_normalizer_change, or put jax.lax.stop_gradient on "
+    "the parameters."
 )
 
 

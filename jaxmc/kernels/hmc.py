@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.errors import check_positive, whole_number
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, pytree, static
+from jaxmc.core.tree import PyTree, namespace, pytree, static
 from jaxmc.kernels.adaptive import UNSET, Point, or_default
 from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.hmc_warmup import HMCWarmup
@@ -103,8 +103,8 @@ class HMC(Hamiltonian):
         )
 
     def bind(self, setting: Setting) -> Self:
-        length = or_default(self.trajectory_length, lambda: _FIRST_LENGTH, setting.space.dtype)
-        rate = jnp.asarray(self.substep_rate, setting.space.dtype)
+        length = or_default(self.trajectory_length, _FIRST_LENGTH, setting.space.dtype)
+        rate = namespace(self.substep_rate).asarray(self.substep_rate, setting.space.dtype)
         return super().bind(setting)._with(trajectory_length=length, substep_rate=rate, nested=setting.nested)
 
     def lengths(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """`retune`: moving step sizes towards their target acceptance, between the steps of the user's own loop.
 
-`step` has the bound kernel, which knows the defaults and the goals. So it leaves a `Tally` for each `Adaptive` kernel in
-the `evidence` of its `Info`, and `retune` needs nothing else.
+`step` has the bound kernel, which knows the defaults and the goals. So it leaves a `Tally` for each `Adaptive` kernel
+in the `evidence` of its `Info`, and `retune` needs nothing else.
 """
 
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ from jaxmc.extend import Info, Kernel, Setting, accept, pytree
 from jaxmc.kernels.metropolis import MetropolisHastings
 from jaxmc.kernels.tempering import ParallelTempering
 from jaxmc.random.noise import Noise
-from tests.helpers import assert_covers, assert_same, key, quietly
+from tests.helpers import assert_covers, assert_same, cases, key, quietly
 from tests.kernels.zoo import CONTINUOUS, DISCRETE, ZOO, exact_a, scaling, spin
 
 COUNT = 40_000
@@ -65,7 +65,32 @@ def test_converges_from_afar_and_keeps_dtypes(name):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name != "ensemble"])
+@pytest.mark.parametrize("name", ZOO)
+def test_many_chains_in_a_users_scan(name, unoptimised):
+    kernel, problem = ZOO[name]
+
+    def step(carry, key):
+        kernel, state = carry
+        state, info = kernel.step(key, problem.logdensity, state, num_steps=2)
+        return (kernel.retune(info), state), info.acceptance_probability
+
+    @jax.jit
+    def chains(kernel, starts):
+        state = kernel.init(key(), problem.logdensity, jaxmc.per_chain(starts), constraints=problem.constraints)
+        (_, state), chances = jax.lax.scan(step, (kernel, state), jax.random.split(key(), 3))
+        return jax.vmap(problem.statistic)(state.position), chances
+
+    starts = problem.exact(np.random.default_rng(0), 2048)
+    values, chances = map(np.asarray, chains(kernel, starts))
+    assert np.all(np.abs(values.mean(0) - problem.truth) < 4.5 * values.std(0) / 2048**0.5)
+    assert np.any(np.abs(values - jax.vmap(problem.statistic)(starts)) > 1e-3, 1).mean() > 0.3
+    assert chances.shape == (3, 2048) and 0.02 < chances.mean() <= 1
+
+
+ALONE = [name for name in ZOO if name != "ensemble"]
+
+
+@pytest.mark.parametrize("name", cases(ALONE, set(ALONE) - {"hmc"}))
 def test_one_chain_in_a_users_scan_and_vmap(name, unoptimised):
     kernel, problem = ZOO[name]
 
