@@ -37,7 +37,7 @@ def step(key, alpha, kernel, state, rate):
 
 
 def main():
-    first, second, *keys = jax.random.split(jax.random.key(0), 102)
+    first, second, *keys = jax.random.split(jax.random.key(0), 62)
     alpha, kernel = jnp.float32(1), jaxmc.random_walk()
     state = kernel.init(first, logdensity, jaxmc.per_chain(jax.random.normal(second, (4096, 2, 3))), args=(alpha,))
     for i, key in enumerate(keys):

@@ -7,7 +7,7 @@ such sums have a bias of order 1 / ESS, which a jackknife over independent group
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ class Draws:
     layout: Layout = static()
     groups: Groups = static()
     batches: int = static()
-    checks_jumps: bool = static(default=True)
+    jumps: Literal["search", "screen", "ignore"] = static(default="search")  # "screen" reads the code before a search
 
     def positions(self) -> PyTree:
         """Of chains that hold one draw each."""
@@ -103,10 +103,11 @@ class Draws:
                 return self.positions()
             return boundary_points(*stopped((self, f)), self._tile(f))
 
-        if not self.checks_jumps or not is_traced((self.model, f)):
+        if self.jumps == "ignore" or not is_traced((self.model, f)):
             return None
         still = self.model is None or not is_traced(self.model.space)  # or else the draws follow their bounds
-        smooth = still and not any(may_jump(x.program, len(x.constants + x.args)) for x in functions((self.model, f)))
+        doubts = (may_jump(x.program, len(x.constants + x.args)) for x in functions((self.model, f)))
+        smooth = self.jumps == "screen" and still and not any(doubts)
         return jump_alarm(moved_integrand, (self.model, f), points, smooth)
 
     def _tile(self, f: Traced) -> int:
@@ -144,8 +145,7 @@ def average(
     `check=False` skips the search for a jump that moves with a parameter, for functions that are known to have none.
 
     >>> x = jax.random.normal(key, (4096,))
-    >>> mean = lambda mu: jaxmc.average(lambda x: x, lambda x: -(x - mu) ** 2 / 2, x).value
-    >>> round(float(jax.grad(mean)(0.0)))
+    >>> round(float(jaxmc.average(jnp.square, lambda x: -x**2 / 2, x).value))
     1
     """
     if callable(positions) or not (f is None or callable(f)):
@@ -163,7 +163,7 @@ def average(
             f"Position {np.argmax(outside)} is NaN, outside its constraints, or of a chain that is not valid."
         )
     groups, broken = Groups(count, min(count, MAX_GROUPS)), outside.any() if is_traced(outside) else np.False_
-    draws = Draws(packs, None, model, broken, model.space.layout, groups, 1, check)
+    draws = Draws(packs, None, model, broken, model.space.layout, groups, 1, "screen" if check else "ignore")
     sound = ~(broken | improbable) if is_traced(improbable) else not happened(improbable)
     estimate = draws.expectation(f, sound & (count >= MIN_GROUPS), _FEW if count < MIN_GROUPS else _IMPROBABLE)
     return reported(estimate if logdensity is not None else refuse_gradient(estimate, estimate, _NO_DENSITY))

@@ -55,6 +55,9 @@ def test_a_moving_jump_is_refused():
     [
         (lambda x, a: jax.nn.softplus(a * x) + jax.nn.relu(x - a) + jnp.tanh(x / a), False),
         (lambda x, a: jnp.where(x > 0, a * x, jnp.log(a)), False),
+        (lambda x, a: jnp.log(jnp.cosh(a * x)) + jnp.linalg.norm(jnp.ones(2) * x - a), False),
+        (lambda x, a: jax.nn.logsumexp(a * x * jnp.ones(2)), False),
+        (lambda x, a: jnp.abs(x - a) / (x - a), True),
         (lambda x, a: jnp.where(x > a, 1.0, 0.0), True),
         (lambda x, a: jax.jit(lambda y: jnp.floor(y))(x * a), True),
         (lambda x, a: jnp.arange(3.0)[(x * a).astype(int)], True),
@@ -66,6 +69,7 @@ def test_only_a_function_that_cannot_jump_is_spared_the_search(fn, expected):
     assert may_jump(traced.program, len(traced.constants + traced.args)) == expected
 
 
+@pytest.mark.exhaustive
 def test_what_cannot_be_trusted_says_so():
     x = np.random.default_rng(0).normal(size=500)
     with pytest.warns(jaxmc.SamplingWarning, match="under 16 positions"):

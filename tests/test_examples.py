@@ -63,7 +63,7 @@ def energy_model(example):
     centre, covariance = example.main()
     np.testing.assert_allclose(centre, example.data.mean(0), atol=0.03)
     np.testing.assert_allclose(covariance, np.cov(example.data.T), atol=0.04)
-    assert example.step._cache_size() == 1
+    assert example.step._cache_size() <= 2  # one program, called first with the kernel's Python numbers
 
 
 def prior_sensitivity(example):

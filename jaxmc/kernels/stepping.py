@@ -83,7 +83,8 @@ def _raise_if_unusable(state: State) -> None:
 
 
 def _with(state: State, **changes: Any) -> State:
-    return dataclasses.replace(state, position=None, **changes)  # type: ignore[call-arg]
+    """`replace`, which would otherwise read the position and so move the chains to it."""
+    return dataclasses.replace(state, position=None, **changes)
 
 
 def _key_bits(key: jax.Array) -> jax.Array:

@@ -150,7 +150,8 @@ def test_retune_reaches_each_block_and_part():
     np.testing.assert_allclose([a.accepted.mean(), b.parts[0].acceptance_probability.mean()], 0.434, atol=0.05)
 
 
-@pytest.mark.parametrize("name", cases(["entries", "rungs"], ["rungs"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["entries", "rungs"])
 def test_a_kernel_from_a_run_is_retuned_copy_by_copy(name):
     scales = np.float32([0.03, 30])
     kernel, target = jaxmc.coordinatewise(walk), lambda x: normal(x / scales)
@@ -177,4 +178,4 @@ def test_a_loop_in_either_precision_with_strict_promotion(dtype):
         state = kernel.step(key(), normal, kernel.init(key(), normal, per_chain(starts)), num_steps=2)[0]
         state = dataclasses.replace(state, position=state.position)
         slope = jax.grad(lambda mu: jaxmc.average(jnp.sum, shifted, state.position, args=(mu,)).value)(dtype(0))
-    assert state.position.dtype == slope.dtype == dtype and abs(slope - 2) < 1.4
+        assert state.position.dtype == slope.dtype == dtype and abs(slope - 2) < 1.4
