@@ -19,6 +19,7 @@ from jaxmc.kernels.ensemble import ensemble
 from jaxmc.kernels.enumeration import enumeration
 from jaxmc.kernels.gibbs import gibbs
 from jaxmc.kernels.hmc import hmc
+from jaxmc.kernels.local import cache
 from jaxmc.kernels.mala import mala
 from jaxmc.kernels.metropolis import metropolis, metropolis_hastings
 from jaxmc.kernels.mixture import mixture
@@ -42,6 +43,7 @@ __all__ = [
     "SamplingWarning",
     "Summary",
     "WeightedDraws",
+    "cache",
     "chromatic",
     "color_graph",
     "conditional",

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxmc._backend import tables
 from jaxmc._backend.jaxprs import on_its_own
 from jaxmc._backend.softplus import is_logaddexp, logaddexp
+from jaxmc._backend.tables import Value, with_chains
 
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
-
-Value = tuple[Any, bool]  # an array, and whether it has a chain axis
 
 
 def evaluate_for_chains(closed: core.ClosedJaxpr, inputs: Sequence[Value], num_chains: int) -> list[Value]:
@@ -36,11 +36,6 @@ def evaluate_for_chains(closed: core.ClosedJaxpr, inputs: Sequence[Value], num_c
     return list(map(read, jaxpr.outvars))
 
 
-def with_chains(value: Value, shape: tuple[int, ...], num_chains: int) -> jax.Array:
-    array, batched = value
-    return jnp.broadcast_to(array if batched else jnp.expand_dims(array, -1), (*shape, num_chains))
-
-
 def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_chains: int) -> list[Value]:
     name, batched = eqn.primitive.name, any(flag for _, flag in operands)
     if batched and name == "jit":
@@ -48,6 +43,13 @@ def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_cha
     if batched and (name in _ELEMENTWISE or is_logaddexp(eqn)):
         arrays = [with_chains(x, eqn.outvars[0].aval.shape, num_chains) for x in operands]
         return [(eqn.primitive.bind(*arrays, **eqn.params) if name in _ELEMENTWISE else logaddexp(*arrays), True)]
+    if batched and name == "concatenate":
+        arrays = [with_chains(x, var.aval.shape, num_chains) for x, var in zip(operands, eqn.invars, strict=True)]
+        return [(jnp.concatenate(arrays, eqn.params["dimension"]), True)]
+    if batched and (name == "dynamic_slice" or name.startswith("scatter")):
+        rule = tables.dynamic_slice if name == "dynamic_slice" else tables.scatter
+        if (result := rule(eqn, operands, num_chains)) is not None:
+            return [(result, True)]
     known = {var: x for var, x in zip(eqn.invars, operands, strict=True) if not isinstance(var, core.Literal)}
     variables, fn = on_its_own(jaxpr, eqn)
     if batched:

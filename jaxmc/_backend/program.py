@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxmc._backend import jaxprs, literals, terms
-from jaxmc._backend.batching import evaluate_for_chains, with_chains
+from jaxmc._backend.batching import Value, evaluate_for_chains, with_chains
 from jaxmc._backend.fingerprint import describe, fingerprint, has_own_rules
 from jaxmc._backend.overflow import Bound, may_overflow
 from jaxmc._backend.primitives import INTERPRETABLE
@@ -54,12 +54,14 @@ class Program:
     def __call__(self, data: Sequence[Any], inputs: Sequence[Any]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self.output), core.jaxpr_as_fun(self.jaxpr)(*data, *inputs))
 
-    def over_chains(self, data: Sequence[Any], inputs: Sequence[Any]) -> Any:
-        """The results for all chains, which lie on the last axis of every input."""
+    def over_chains(self, operands: Sequence[Value]) -> Any:
+        """The results for all chains, from the data and the inputs, each with whether it has chains on a last axis."""
         if is_plain() or not self.primitives <= INTERPRETABLE:
-            return jax.vmap(lambda x: self(data, x), -1, -1)(inputs)
-        chains, (outputs, structure) = inputs[0].shape[-1], jax.tree.flatten(self.output)
-        results = evaluate_for_chains(self.jaxpr, [(x, False) for x in data] + [(x, True) for x in inputs], chains)
+            axes = [-1 if batched else None for _, batched in operands]
+            return jax.vmap(lambda *x: self((), x), axes, -1)(*(x for x, _ in operands))
+        chains = next(x.shape[-1] for x, batched in operands if batched)
+        outputs, structure = jax.tree.flatten(self.output)
+        results = evaluate_for_chains(self.jaxpr, operands, chains)
         return structure.unflatten(with_chains(x, like.shape, chains) for x, like in zip(results, outputs, strict=True))
 
     def inputs(self, num_data: int) -> Any:

@@ -48,6 +48,8 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Law": _same("source", "density"),
     "Enumeration": _same("values"),
     "Wrapper": _same("kernel"),
+    "Coordinatewise": _same("local", "cache"),
+    "Cache": _same("build", "update"),
     "Jumping": _same("modes"),
     "JumpingHamiltonian": _same("scales"),
     "JumpingTempering": _same("unseen"),

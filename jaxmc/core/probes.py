@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.layout import Layout
+from jaxmc.core.target import Cached
 from jaxmc.core.traced import Traced
 from jaxmc.core.tree import PyTree, is_key
 
@@ -31,6 +32,8 @@ def inputs_at(function: Traced, layout: Layout, positions: PyTree, block: Layout
         return (jnp.arange(1, size + 1) / (size + 1)).reshape(count, *like.shape).astype(like.dtype)
 
     def argument(example: PyTree) -> PyTree:
+        if isinstance(example, Cached):
+            return Cached(argument(example.position), jax.tree.map(fill, example.cache))
         found = Layout.of(example)
         for known in layout, block:
             if known is not None and (found.structure, found.shapes) == (known.structure, known.shapes):

@@ -189,6 +189,11 @@ class Model:
 
 
 def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name: str = "logdensity") -> Traced:
+    return trace(as_logdensity(logdensity, name), position, args=args)
+
+
+def as_logdensity(logdensity: Any, name: str) -> Callable[..., jax.Array]:
+    """The user's function, made to give one float or to say what it gave instead."""
     if not callable(logdensity):
         raise TypeError(f"{name} must be a function of one position, not {type(logdensity).__name__}.")
 
@@ -206,4 +211,4 @@ def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name
             raise TypeError(f"{name} must return the log of a density, not a {jnp.result_type(value)} value.")
         return jnp.asarray(value, float_type(value))
 
-    return trace(scalar, position, args=args)
+    return scalar

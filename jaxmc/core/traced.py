@@ -36,9 +36,10 @@ class Traced(Opaque):
     def __call__(self, *inputs: PyTree) -> Any:
         return self.program((*self.constants, *self.args), jax.tree.leaves(inputs))
 
-    def over_chains(self, *inputs: PyTree) -> Any:
-        """The results for all chains, which lie on the last axis of every input."""
-        return self.program.over_chains((*self.constants, *self.args), jax.tree.leaves(inputs))
+    def over_chains(self, *inputs: PyTree, shared: tuple[int, ...] = ()) -> Any:
+        """The results for all chains, which lie on the last axis of every input but those numbered `shared`."""
+        leaves = [(leaf, i not in shared) for i, tree in enumerate(inputs) for leaf in jax.tree.leaves(tree)]
+        return self.program.over_chains([*((x, False) for x in (*self.constants, *self.args)), *leaves])
 
     @property
     def output(self) -> PyTree:

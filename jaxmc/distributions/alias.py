@@ -8,8 +8,12 @@ from jaxmc.random.noise import Noise, below
 
 
 def as_counts(probabilities: jax.Array) -> jax.Array:
-    """Integers add up exactly: in float32, a running sum would swallow the rare categories."""
-    return (probabilities * 4.27e9 + 0.5).astype(jnp.uint32)
+    """Shares of a little under 2**32. They add up exactly: a running sum of floats would swallow the rare categories.
+
+    The mantissa is shifted into place, since a CPU converts floats to integers one at a time.
+    """
+    bits = (probabilities * 0.994 + 2.0**-33).astype(jnp.float32).view(jnp.uint32)
+    return (bits << 8 | jnp.uint32(2**31)) >> (126 - (bits >> 23))
 
 
 @pytree

@@ -1,6 +1,7 @@
 """Discrete distributions."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any, Self
@@ -8,14 +9,16 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.fusion import unfused
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.alias import AliasTable, as_counts
 from jaxmc.distributions.base import Distribution, as_floats, supported, until_accepted
 from jaxmc.distributions.special import log_unit_gamma
-from jaxmc.random.noise import Noise
+from jaxmc.random.noise import Noise, below
 
 # Uniforms are 6e-8 apart near 1, which is 2e-4 of a probability of exp(-8). A rarer failure is drawn from those near 0.
 _RARE = 8
+FEW = 16  # categories, up to which a sum over them is quicker written out than as a loop
 
 
 class ByLogits(Distribution):
@@ -91,11 +94,10 @@ class Categorical(ByLogits):
     @staticmethod
     def draw(noise: Noise, logits: jax.Array) -> jax.Array:
         size = logits.shape[-2]
+        if size <= FEW:  # each stage is unfused, or XLA would work it out again for every category
+            weights = unfused(_weights, (), logits, unfused(_largest, (), logits))
+            return unfused(_choose, (), weights, noise.word(logits.shape[:-2]))
         counts = as_counts(jax.nn.softmax(logits, -2))
-        if size <= 16:
-            *ends, total = itertools.accumulate(counts[..., k, :] for k in range(size))
-            ticket = noise.integers(total, logits.shape[:-2])
-            return sum(((ticket >= end).astype(jnp.int32) for end in ends), jnp.zeros(ticket.shape, jnp.int32))
         if logits.shape[-1] > 1:
             table = jnp.cumsum(counts, -2)
             return jnp.sum(
@@ -110,6 +112,22 @@ class Categorical(ByLogits):
         pick = jnp.vectorize(lambda row, k: row[k.astype(jnp.int32)], signature="(k),()->()")
         inside = (x >= 0) & (x < logits.shape[-1]) & (x == jnp.floor(x))
         return supported(inside, x, 0, lambda x: pick(jax.nn.log_softmax(logits), x))
+
+
+def _largest(logits: jax.Array) -> jax.Array:
+    return functools.reduce(lambda a, b: jnp.where(a > b, a, b), jnp.unstack(logits, axis=-2))
+
+
+def _weights(logits: jax.Array, largest: jax.Array) -> jax.Array:
+    return jnp.exp(logits - largest[..., None, :])
+
+
+def _choose(weights: jax.Array, bits: jax.Array) -> jax.Array:
+    rows = jnp.unstack(weights, axis=-2)
+    share = 1 / sum(rows)
+    *ends, total = itertools.accumulate(as_counts(row * share) for row in rows)
+    ticket = below(bits, total)
+    return sum(((ticket >= end).astype(jnp.int32) for end in ends), jnp.zeros(ticket.shape, jnp.int32))
 
 
 @pytree

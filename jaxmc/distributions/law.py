@@ -82,9 +82,8 @@ class Law:
             keys = jnp.stack(noise.words())
             drawn, valid = jax.vmap(lambda key, x: self.source(key, x, *index), -1, -1)(keys, given), True
         else:
-            size = 1 if given is None else noise.num_chains
-            unused = jnp.zeros(2, jnp.uint32)
-            parameters, valid = jax.vmap(lambda x: self.source(unused, x, *index), -1, -1, axis_size=size)(given)
+            unused = jnp.zeros((2, 1 if given is None else noise.num_chains), jnp.uint32)
+            parameters, valid = self.source.over_chains(unused, given, index, shared=(2,))
             drawn = self.family.draw(noise, *parameters)
         value, sound = cast(drawn, self.layout)
         return value, sound & valid

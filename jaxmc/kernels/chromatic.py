@@ -1,28 +1,30 @@
 """Gibbs sampling of a lattice or a graph, a whole colour class at a time."""
 
+import math
+from collections.abc import Callable
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmc._backend.tracers import is_traced
+from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.core.errors import whole_number
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, pytree, static
-from jaxmc.kernels.base import Kernel, Setting, Targets, Values, check_kernel
+from jaxmc.core.traced import functions
+from jaxmc.core.tree import pytree, static
+from jaxmc.kernels.base import Kernel, Setting, as_leafless, check_kernel
 from jaxmc.kernels.conditional import Conditional
-from jaxmc.kernels.coordinatewise import Coordinatewise, over_entries
-from jaxmc.kernels.info import Info
-from jaxmc.random.noise import Noise
+from jaxmc.kernels.coordinatewise import Coordinatewise
+
+_TILE = 2**15  # entries times chains that move at once on a CPU, so that all that is made from them stays in its cache
+_MEMORY = 2**26  # elements of the largest array that they may make
 
 
-def chromatic(kernel: Kernel, colors: Any) -> Kernel:
-    """Like `coordinatewise`, but entries of one colour are drawn at once (Gonzalez et al. 2011).
+def chromatic(kernel: Kernel, colors: Any, *, local: Callable[..., Any] | None = None) -> Kernel:
+    """Like `coordinatewise`, but entries of one colour are moved at once (Gonzalez et al. 2011).
 
-    `colors` is an integer array of the variable's shape, in which no two entries that depend on each other are
-    equal. `sample` checks that. The conditional is `fn(position, index, *args)`, as for `coordinatewise`. Any other
-    kernel sees only the joint, which cannot tell a class's entries apart, so it takes them in turn.
+    `colors` is an integer array of the sites' shape, in which no two sites that depend on each other are equal.
+    `sample` checks that. Any further axes of the variable belong to the entry. A conditional and `local` are as for
+    `coordinatewise`. With neither there is only the joint, which cannot tell entries apart, so they take turns.
 
     >>> ring = jaxmc.conditional(lambda s, i: dist.Bernoulli(logits=0.6 * (s[i - 1] + s[(i + 1) % 8]), values=(-1, 1)))
     >>> bool(jaxmc.sample(key, None, jnp.ones(8, jnp.int8), jaxmc.chromatic(ring, jnp.arange(8) % 2)).converged)
@@ -34,7 +36,8 @@ def chromatic(kernel: Kernel, colors: Any) -> Kernel:
     if colors.dtype.kind not in "iub" or colors.ndim == 0:
         raise TypeError(f"colors must be an array of integers, one for each entry, not {colors!r}.")
     classes = tuple(np.flatnonzero(colors == color).astype(np.int32).tobytes() for color in np.unique(colors))
-    return Chromatic(check_kernel(kernel, "The argument of chromatic"), None, classes, colors.shape)
+    kernel, local = check_kernel(kernel, "The argument of chromatic"), local and as_leafless(local, "local")
+    return Chromatic(kernel, local, None, 0, packed_classes=classes, colors_shape=colors.shape)
 
 
 def color_graph(edges: Any, num_nodes: int) -> np.ndarray:
@@ -65,54 +68,35 @@ def color_graph(edges: Any, num_nodes: int) -> np.ndarray:
 
 @pytree
 class Chromatic(Coordinatewise):
-    packed_classes: tuple[bytes, ...] = static()
-    colors_shape: tuple[int, ...] = static()
+    packed_classes: tuple[bytes, ...] = static(default=())
+    colors_shape: tuple[int, ...] = static(default=())
 
     @property
     def classes(self) -> list[np.ndarray]:
         return [np.frombuffer(entries, np.int32) for entries in self.packed_classes]
 
     def bind(self, setting: Setting) -> Self:
-        bound = super().bind(setting)
-        if bound.shape != self.colors_shape:
-            raise ValueError(f"colors has shape {self.colors_shape}, but {setting.name} has shape {bound.shape}.")
-        return bound
+        shapes, ndim = setting.space.layout.shapes, len(self.colors_shape)
+        if len(shapes) == 1 and shapes[0][:ndim] != self.colors_shape:
+            raise ValueError(f"colors has shape {self.colors_shape}, but {setting.name} has shape {shapes[0]}.")
+        return Coordinatewise.bind(self._with(entry_ndim=max(len(shapes[0]) - ndim, 0)), setting)
 
-    def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
-        if not isinstance(self.kernel, Conditional) or targets[0].tempered:
-            return super().move(noise, targets, values)
-        invalid = jnp.zeros(noise.num_chains, bool)
-        for entries in self.classes:
-            values, info = self._draw_class(noise, targets, values, entries)
-            invalid |= info.events["invalid"]
-        return values, Info.certain(noise.num_chains, {"invalid": invalid})
+    def moves_classes(self, target: Target) -> bool:
+        return (self.local is not None or isinstance(self.kernel, Conditional)) and not target.tempered
 
-    def _draw_class(self, noise: Noise, targets: Targets, arrays: Values, entries: np.ndarray) -> tuple[Values, Info]:
-        new, infos = jax.vmap(lambda entry: self.visit(noise, targets, arrays, entry, self.kernel))(entries)
-        index = np.unravel_index(entries, self.colors_shape)
-        moved = tuple(
-            array.at[index].set(x, unique_indices=True, indices_are_sorted=True)
-            for array, x in zip(arrays, new, strict=True)
-        )
-        return moved, over_entries(infos)
+    def groups(self, target: Target, num_chains: int) -> np.ndarray:
+        if not self.moves_classes(target):
+            return super().groups(target, num_chains)
+        return np.concatenate(self.tiles(num_chains))
 
-    def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:
-        faults = super().audit(noise, target, value)
-        if not isinstance(self.kernel, Conditional):
-            return faults
-        law = self.kernel.law
+    def tiles(self, num_chains: int) -> list[np.ndarray]:
+        """Each class in rows of one length, so that one loop serves all. An entry repeats to fill the last."""
+        import os
 
-        def log_probs(array: jax.Array, entries: np.ndarray, drawn: jax.Array) -> jax.Array:
-            position = target.given(array)[0]
-            return jax.vmap(lambda i: law.log_prob(drawn[self.index(i)], position, (self.index(i),)))(entries)
-
-        tied = jnp.array(False)
-        for entries in self.classes:  # redrawing a class must leave each member's conditional as it was
-            (drawn,), _ = self._draw_class(noise["colors"], (target,), (value,), entries)
-            before, after = (log_probs(array, entries, drawn) for array in (value, drawn))
-            tied |= jnp.any(jnp.abs(after - before) > 3e-4 * (1 + jnp.minimum(jnp.abs(before), jnp.abs(after))))
-        message = (
-            f"The colouring of {self.kernel.name} draws entries together that depend on each other. Give neighbours "
-            "different colours: jaxmc.color_graph does. A periodic lattice with an odd side needs three."
-        )
-        return faults | {message: tied}
+        classes, width = self.classes, max(f.width for f in functions((self.local, self.kernel)))
+        most = int(os.environ.get("TILE", _TILE if platform() == "cpu" else _MEMORY))
+        most = max(min(most, _MEMORY // width) // num_chains, 1)
+        mean = self.size / len(classes)  # rows no longer than this at most double the work
+        largest = max(map(len, classes))
+        size = math.ceil(largest / math.ceil(largest / min(most, math.ceil(mean))))
+        return [np.pad(entries, (0, -len(entries) % size), "edge").reshape(-1, size) for entries in classes]

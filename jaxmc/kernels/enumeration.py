@@ -9,7 +9,7 @@ import numpy as np
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, repeat_chains, where
-from jaxmc.distributions.discrete import Categorical
+from jaxmc.distributions.discrete import FEW, Categorical
 from jaxmc.kernels.base import Kernel, Setting, Targets, Traits, Values
 from jaxmc.kernels.combinator import Stateless
 from jaxmc.kernels.info import Info
@@ -70,8 +70,13 @@ class Enumeration(Stateless):
         nan = jnp.isnan(logits)
         logits = jnp.where(nan, -jnp.inf, logits)
         sound = Categorical.valid(logits.T)
-        new = tree([jnp.moveaxis(self.values[Categorical.draw(noise, logits)], 0, -1)])
+        new = tree([self._value(Categorical.draw(noise, logits))])
         return where(sound, new, old), Info.certain(noise.num_chains, {"invalid": ~sound, "nan": nan.any(0)})
+
+    def _value(self, number: jax.Array) -> jax.Array:
+        if len(self.values) > FEW:
+            return jnp.moveaxis(self.values[number], 0, -1)
+        return sum(jnp.where(number == k, value[..., None], False) for k, value in enumerate(self.values))
 
     def traits(self) -> Traits:
         return Traits(may_reject=False, cost=lambda: len(self.values))

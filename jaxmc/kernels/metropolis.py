@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.target import Target
 from jaxmc.core.traced import Traced, trace, with_args
-from jaxmc.core.tree import PyTree, over_chains, pytree
+from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.distributions.law import KEY, as_key, cast, check_fit
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, as_leafless
@@ -33,14 +33,17 @@ def metropolis_hastings(proposal: Any) -> Kernel:
     return MetropolisHastings(as_source(proposal, "metropolis_hastings"))
 
 
-def metropolis(move: Callable[..., PyTree]) -> Kernel:
-    """Propose `move(key, x, *args)`, and accept with probability min(1, p(y) / p(x)). The move must be symmetric.
+def metropolis(move: Callable[..., PyTree], symmetric: bool = True) -> Kernel:
+    """Propose y = `move(key, x, *args)`, and accept with probability min(1, p(y) / p(x)). The move must be symmetric.
+
+    With `symmetric=False` it returns `(y, log q(x | y) - log q(y | x) + log |Jacobian|)`, and that joins the ratio
+    (Green 1995).
 
     >>> hop = jaxmc.metropolis(lambda key, k: k + jax.random.randint(key, (), -2, 3))
     >>> jaxmc.sample(key, lambda k: -jnp.abs(k) * 1.0, 0, hop).draws.dtype
     dtype('int32')
     """
-    return Metropolis(as_leafless(move, "metropolis"))
+    return Metropolis(as_leafless(move, "metropolis"), bool(symmetric))
 
 
 class Proposing(Kernel):
@@ -94,19 +97,29 @@ class MetropolisHastings(Proposing):
 @pytree
 class Metropolis(Proposing):
     mover: Any
+    symmetric: bool = static(default=True)
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density("metropolis")
         layout = setting.space.layout
 
-        def move(words: jax.Array, *inputs: Any) -> PyTree:
-            return jax.tree.map(jnp.asarray, self.mover(as_key(words), *inputs))
+        def move(words: jax.Array, *inputs: Any) -> tuple[PyTree, Any]:
+            result = self.mover(as_key(words), *inputs)
+            if self.symmetric:
+                return jax.tree.map(jnp.asarray, result), None
+            if not (type(result) is tuple and len(result) == 2 and jnp.shape(result[1]) == ()):
+                raise TypeError(
+                    f"With symmetric=False, the move of {setting.name} must return (proposal, log ratio), and the log "
+                    "ratio must be one number."
+                )
+            return jax.tree.map(jnp.asarray, result)
 
         bound = isinstance(self.mover, Traced)
         mover = with_args(self.mover, setting.args) if bound else trace(move, KEY, layout.example(), args=setting.args)
-        check_fit(mover.output, layout, f"The move of {setting.name}")
+        check_fit(mover.output[0], layout, f"The move of {setting.name}")
         return self._with(mover=mover)
 
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
         words = jnp.stack(noise["proposal"].words())
-        return [(*cast(over_chains(self.mover)(words, x), targets[0].space.layout), 0) for x in values]
+        moved = (self.mover.over_chains(words, x) for x in values)
+        return [(*cast(y, targets[0].space.layout), 0 if ratio is None else ratio) for y, ratio in moved]

@@ -9,6 +9,7 @@ from jaxmc.core.traced import with_args
 from jaxmc.core.tree import PyTree, where
 from jaxmc.distributions.law import Law, is_distribution
 from jaxmc.kernels.base import Setting, as_leafless
+from jaxmc.kernels.local import unpacking
 from jaxmc.random.noise import Noise
 
 Given = tuple[PyTree, tuple[Any, ...]]
@@ -19,7 +20,7 @@ def as_source(source: Any, who: str) -> Any:
     return jax.tree_util.Partial(_constant, source) if is_distribution(source) else as_leafless(source, who)
 
 
-def _constant(distribution: Any, *_: Any) -> Any:
+def _constant(distribution: Any, *_: Any, **__: Any) -> Any:
     return distribution
 
 
@@ -30,7 +31,7 @@ def bind_law(source: Any, inputs: tuple[Any, ...], setting: Setting, role: str) 
                 f"The {role} of {setting.name} comes from a run with another position: make the kernel afresh."
             )
         return with_args(source, setting.args)
-    return Law.of(source, inputs, setting.args, f"The {role} of {setting.name}", setting.space.layout)
+    return Law.of(unpacking(source), inputs, setting.args, f"The {role} of {setting.name}", setting.space.layout)
 
 
 def draw_together(noise: Noise, law: Law, givens: list[Given], common: bool = False) -> list[tuple[PyTree, jax.Array]]:

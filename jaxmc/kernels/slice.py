@@ -15,6 +15,7 @@ from jaxmc.kernels.accept import irregular
 from jaxmc.kernels.adaptive import Adaptive, Point, as_scale
 from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.info import Info
+from jaxmc.kernels.local import unpacking
 from jaxmc.kernels.metropolis import Proposing
 from jaxmc.kernels.proposals import as_source, bind_law
 from jaxmc.random.noise import Noise
@@ -114,7 +115,7 @@ class EllipticalSlice(Proposing):
             return self._with(law=law, centre=with_args(self.centre, setting.args))
 
         def centre(*inputs: Any) -> jax.Array:
-            prior = self.law(*inputs)
+            prior = unpacking(self.law)(*inputs)
             while type(prior).__name__ in ("Independent", "ExpandedDistribution"):  # NumPyro's wrappers
                 prior = prior.base_dist
             if type(prior).__name__ not in ("Normal", "MultivariateNormal"):

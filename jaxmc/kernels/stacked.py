@@ -6,8 +6,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jaxmc.core.target import Target
+from jaxmc.core.tree import PyTree
 from jaxmc.kernels.base import Kernel, Setting, has_tuning
-from jaxmc.kernels.combinator import Combinator, Wrapper
+from jaxmc.kernels.combinator import Combinator, Faults, Wrapper, audit
+from jaxmc.random.noise import Noise
 
 
 class Stacked(Wrapper):
@@ -16,6 +19,13 @@ class Stacked(Wrapper):
     @property
     def size(self) -> int:
         raise NotImplementedError
+
+    def copy(self, number: Any) -> Kernel:
+        copies, rebuild = own_copies(self.kernel)
+        return rebuild(jax.tree.map(lambda x: x[number], copies))
+
+    def audit(self, noise: Noise, target: Target, value: PyTree) -> Faults:
+        return audit(self.copy(-1), noise, target, value)
 
     def each_copy(self, fn: Callable[..., Kernel], *stacked: Any) -> Self:
         """With `fn(copy, *item)` in place of each copy."""

@@ -4,6 +4,8 @@ Given a chain's value x and a proposal y, moves from x should land on y as often
 exact where values recur, as integers do. Reals can only land near, and those counts also differ under a sound move that
 folds at a bound, so they raise only a suspicion. A second test decides: if x is uniform on a box, (x, y) is as likely
 as (y, x). It is made only on suspicion, since a box would leave any surface that a sound move keeps to.
+
+A move that returns its own ratio is first made symmetric, if that ratio is right, by accepting as a flat target would.
 """
 
 import dataclasses
@@ -35,20 +37,26 @@ _ENTRIES = 4  # of a sweep, which uses the same move for all
 _RADII = (0.25, 0.5, 1.0, 1.5)  # that count as near, in lengths of the step; two steps are 1.4 apart in many dimensions
 _SAME = 1e-3  # a miss by so small a part of the step is put down to rounding inside the move
 _FEWEST = 0.1  # if a smaller share of moves stays in the box, as in many dimensions, entries are tested one by one
+_INDICES = 0.25  # the share of chains in which an entry is a whole number, from which it is not taken for a real one
 
-Place = tuple[str, tuple[int, ...]]  # of a move: the name of its block, and the path to it among the kernels
+Place = tuple[
+    str, tuple[int, ...]
+]  # of a move: its block's name or the message about it, and the path to it among the kernels
 
 
 def has_moves(kernel: Kernel) -> bool:
     return any(isinstance(part, Metropolis) for part in innermost(kernel))
 
 
-def message(place: Place) -> str:
-    return (
-        f"The move given to metropolis{place[0]} is not symmetric: it goes from x to y more often than from y to x, so "
-        "the draws would follow another distribution. A drift, a factor, a step size that depends on x, and clipping "
-        "at a bound all do that. Use metropolis_hastings with the proposal's distribution, or a symmetric move."
-    )
+_ASYMMETRIC = (
+    "The move given to metropolis{} is not symmetric: it goes from x to y more often than from y to x, so the draws "
+    "would follow another distribution. A drift, a factor, a step size that depends on x, and clipping at a bound all "
+    "do that. Return its ratio and pass symmetric=False, or use metropolis_hastings with the proposal's distribution."
+)
+_WRONG_RATIO = (
+    "The ratio that the move given to metropolis{} returns is wrong: it does not balance moves from x to y with those "
+    "from y to x. It must be log q(x | y) - log q(y | x) + log |Jacobian|, where y is the proposal. Check its sign."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +86,14 @@ class Move:
         return structure.unflatten(leaves)
 
     def __call__(self, number: Any, rows: jax.Array) -> jax.Array:
-        ((new, sound, _),) = self.kernel.propose(self.noise.at(number), (self.target,), (self.unflatten(rows),))
-        return jnp.where(sound, self.flatten(new), jnp.nan)
+        noise = self.noise.at(number)
+        ((new, sound, log_ratio),) = self.kernel.propose(noise, (self.target,), (self.unflatten(rows),))
+        new = jnp.where(sound, self.flatten(new), jnp.nan)
+        if self.kernel.symmetric:
+            return new
+        # A whole number may index a model or fill an unused slot, and a ratio of 0 may stand for auxiliary variables.
+        testable = jnp.any(log_ratio != 0) & (_whole(self.flatten(self.value)).mean(-1) < _INDICES).all()
+        return jnp.where(testable & (jnp.log(noise["thin"].uniform()) < log_ratio), new, rows)
 
     def allowed(self, rows: jax.Array) -> jax.Array:
         return jnp.isfinite(self.target.logdensity(self.unflatten(rows))) & jnp.isfinite(rows).all(0)
@@ -109,7 +123,10 @@ def each_move(
         )
         return {place: result for part in parts for place, result in part.items()}
     move = Move(kernel, noise, target, value)
-    return {place: test(move)} if move.numeric else {}
+    if kernel.symmetric:
+        return {(_ASYMMETRIC.format(place[0]), place[1]): test(move)} if move.numeric else {}
+    one_real = len(leaves := jax.tree.leaves(value)) == 1 and is_float(leaves[0])
+    return {(_WRONG_RATIO.format(place[0]), place[1]): test(move)} if one_real else {}
 
 
 class Returns(NamedTuple):

@@ -13,9 +13,11 @@ from jaxmc._backend.tracers import is_traced
 from jaxmc.core.errors import happened
 from jaxmc.core.support import NUM_DRAWS, TINY, Lines, probe, weigh
 from jaxmc.core.target import Model
+from jaxmc.core.traced import functions, nodes
 from jaxmc.core.tree import PyTree, count_chains, only_if, take_chains
 from jaxmc.kernels import combinator, symmetry
 from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.coordinatewise import Coordinatewise
 from jaxmc.kernels.coverage import confined_leaves, covers, role
 from jaxmc.random.noise import Noise
 
@@ -30,7 +32,7 @@ def audit(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Array, sett
     since a start may lie where the target has no mass, or where no move returns.
     """
     faults: combinator.Faults = {}
-    if any(hasattr(part, "audit") for part in combinator.innermost(kernel)):
+    if functions(nodes(kernel, Coordinatewise)) or any(hasattr(part, "audit") for part in combinator.innermost(kernel)):
         faults |= _audit(model, kernel, _few(value, 0 if settled else -1, _CHAINS), key_bits)
     if settled and symmetry.has_moves(kernel):
         faults = combinator.merged([faults, *_asymmetries(model, kernel, _few(value, 0, _PAIRS), key_bits)])
@@ -67,7 +69,7 @@ def _asymmetries(model: Model, kernel: Kernel, value: PyTree, key_bits: jax.Arra
         lambda _: {place: flags.any() for place, flags in test(symmetry.is_irreversible).items()},
         dict.fromkeys(found, False),
     )
-    return [{symmetry.message(place): sure | (suspect & confirmed[place])} for place, (sure, suspect) in found.items()]
+    return [{place[0]: sure | (suspect & confirmed[place])} for place, (sure, suspect) in found.items()]
 
 
 @compiled(quick=True, tiny=_is_tiny, static=(4,))

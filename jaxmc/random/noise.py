@@ -114,7 +114,11 @@ class Noise:
 
     def integers(self, bound: Any, shape: Shape = ()) -> jax.Array:
         """Draws from 0 to `bound` - 1, as uint32."""
-        return below(self._draw(shape, jnp.asarray), bound)
+        return below(self.word(shape), bound)
+
+    def word(self, shape: Shape = ()) -> jax.Array:
+        """One word of 32 random bits for each draw."""
+        return self._draw(shape, jnp.asarray)
 
     @property
     def _source(self) -> bits.Source:

@@ -67,6 +67,29 @@ exact_b = jaxmc.conditional(lambda p: dist.Gamma(5.0, 1 + jnp.sum(p["a"] ** 2) /
 scaling = jaxmc.metropolis_hastings(lambda b: dist.Gamma(4.0, 4.0 / b))
 ellipse = jaxmc.elliptical_slice(lambda p: dist.Normal(jnp.full(2, 0.3), 2 * p["b"] ** -0.5))
 
+
+def stretch(key, b):
+    log_factor = 0.7 * jax.random.normal(key)
+    return b * jnp.exp(log_factor), log_factor
+
+
+def springs(x):
+    """Three points in a plane, each tied to the origin, and their sum too."""
+    return -(jnp.sum(x**2) + jnp.sum(x.sum(0) ** 2)) / 2
+
+
+def draw_springs(rng, count):
+    return rng.multivariate_normal(np.zeros(3), np.eye(3) - 1 / 4, (count, 2)).mT.astype(np.float32)
+
+
+ROWS = Problem(springs, draw_springs, np.full((3, 2), 9.0), lambda x: x[0] @ x.T, np.array([1.5, -0.5, -0.5]))
+rows = jaxmc.coordinatewise(
+    jaxmc.mala(),
+    local=lambda x, i, row, cache: -(jnp.sum(row**2) + jnp.sum((cache - x[i] + row) ** 2)) / 2,
+    entry_ndim=1,
+    cache=jaxmc.cache(lambda x: x.sum(0), lambda total, x, i, row: total - x[i] + row),
+)
+
 # Overlapping fits that suit the target badly, which must cost only speed.
 FACTORS = np.array([[[1, 0, 0], [0.5, 0.4, 0], [0, -0.2, 0.3]], np.diag([0.3, 0.8, 0.9])], np.float32)
 POOR_FITS = Modes(
@@ -100,5 +123,15 @@ ZOO = {
         DISCRETE,
     ),
     "enumeration": (jaxmc.coordinatewise(jaxmc.enumeration([-1, 1])), DISCRETE),
+    "rows with a cache": (rows, ROWS),
+    "local terms, and a move with its own ratio": (
+        jaxmc.gibbs(
+            {
+                "a": jaxmc.chromatic(jaxmc.random_walk(), [0, 0], local=lambda p, i, a: -p["b"] * a**2 / 2),
+                "b": jaxmc.metropolis(stretch, symmetric=False),
+            }
+        ),
+        CONTINUOUS,
+    ),
     "chromatic": (jaxmc.chromatic(jaxmc.conditional(spin), [0, 1, 0, 1]), DISCRETE),
 }

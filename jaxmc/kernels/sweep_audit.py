@@ -1,0 +1,182 @@
+"""Checking what a user told a sweep: local terms or a conditional, a cache's update, and a colouring.
+
+Over one sweep, the changes in the entries' terms must add up to the change in the joint, and the cache must end as
+`build` would make it. That tests every entry, for the price of a few evaluations of the joint.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmc.core.support import some_entries
+from jaxmc.core.target import Target
+from jaxmc.core.tree import PyTree, all_per_chain, is_float, take_chains
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.combinator import Faults, audit, move
+from jaxmc.kernels.conditional import Conditional
+from jaxmc.random.noise import Noise
+
+_SINGLY, _SINGLY_IF_SUMMED = 96, 2  # entries whose kernel is also audited on its own
+_HOT = 0.05  # multiplies the local terms in every other chain, which then goes where wrong terms would keep it from
+_RELATIVE = 1e-3  # of a change, which rounding may explain: a power such as r^-12 magnifies that of its input
+_CANCELLED = 0.02  # for a discrete array, whose joint shows no rounding when it is nudged
+_NUDGES = (0, 3, -4)  # in floats
+_OVERFLOW = 1e30  # terms so large that the joint may be infinite
+
+_LOCAL = (
+    "The function given as local in {} does not match the joint log-density: their changes disagree when an entry "
+    "moves. It must return every term that involves the entry, in full and with the joint's sign, with the entry set "
+    "to value. Look for a missing neighbour or prior, pair terms that are halved, or a pairing with the old value."
+)
+_CONDITIONAL = (
+    "The conditional of {} does not match the joint log-density: their changes over a sweep disagree. Check its "
+    "derivation, at the array's edges too, and that it leaves the entry's own old value out of any counts. If it "
+    "deliberately integrates other blocks out, pass collapsed=True."
+)
+_UPDATE = (
+    "The cache's update in {} does not match its build: after a sweep they disagree. update(cache, position, index, "
+    "value) must take out the old value, which position still has, and put in the new."
+)
+_COLORS = (
+    "The colouring of {} draws entries together that depend on each other. Give neighbours different colours: "
+    "jaxmc.color_graph does. A periodic lattice with an odd side needs three."
+)
+
+
+class Trial(NamedTuple):
+    """One sweep of a few chains, with the terms of each `(entry, chain)` before and after its move."""
+
+    end: jax.Array
+    cache: PyTree
+    before: jax.Array
+    after: jax.Array
+
+
+def audit_sweep(sweep: Any, noise: Noise, target: Target, value: jax.Array) -> Faults:
+    """Of a bound `Coordinatewise`."""
+    has_terms, cache = sweep.local is not None or _law(sweep) is not None, sweep.build_cache(target, value)
+    checked = has_terms and (sweep.local is not None or (sweep.kernel.check and sweep.size > _SINGLY))
+    summed, coloured = checked and target.joint is not None, has_terms and sweep.moves_classes(target)
+
+    def singly(entry: jax.Array) -> Faults:
+        own = dataclasses.replace(sweep.entry_target(target, value, entry, cache), local=None)
+        return audit(sweep.kernel, noise.at(entry), own, value[sweep.index(entry)])
+
+    entries = some_entries(sweep.size, _SINGLY_IF_SUMMED if summed and sweep.local is None else _SINGLY)
+    faults = jax.tree.map(jnp.any, jax.lax.map(singly, entries))
+    if not (summed or coloured or cache is not None):
+        return faults
+
+    chains = np.arange(math.lcm(noise.num_chains, sweep.traits().ensemble_size)) % noise.num_chains
+    target, value, hot = target.of_chains(lambda x: take_chains(x, chains)), value[..., chains], chains % 2 == 1
+    trial = _try(sweep, noise["sweep"].resized(len(chains)), target, value, hot)
+    stale = _differs(trial.cache, sweep.build_cache(target, trial.end), take_chains(cache, chains))
+    # A cache of floats, such as an inverse, may lose its accuracy where a hot chain goes.
+    bad_update = jnp.sum(stale & ~hot) >= 2
+    tied = _is_tied(sweep, target, value, trial.end) if coloured else jnp.array(False)
+    wrong = jnp.sum(_misses_joint(trial, target, value) & ~stale) >= 2 if summed else jnp.array(False)
+    found = {_LOCAL if sweep.local else _CONDITIONAL: wrong & ~tied & ~bad_update, _COLORS: tied, _UPDATE: bad_update}
+    return faults | {message.format(sweep.where): flag for message, flag in found.items()}
+
+
+def _law(sweep: Any) -> Any:
+    """The sweep's conditional distribution, if it has one with a density."""
+    return sweep.kernel.law if isinstance(sweep.kernel, Conditional) and sweep.kernel.law.density else None
+
+
+def _terms(sweep: Any, entry: Target, value: jax.Array) -> jax.Array:
+    """The log-density as a function of one entry, up to a constant, as the user gave it."""
+    if sweep.local is not None:
+        return entry.logdensity(value)
+    return jnp.zeros(value.shape[-1]) if _law(sweep) is None else _law(sweep).log_prob(value, *entry.given(value))
+
+
+def _try(sweep: Any, noise: Noise, target: Target, value: jax.Array, hot: np.ndarray) -> Trial:
+    """A hot chain may move to where its terms are not finite. It stops there, so that the joint can be asked."""
+
+    def visit(entry: jax.Array, kernel: Kernel, swept: Any) -> Any:
+        ((array,), (cache,), stopped), index = swept, sweep.index(entry)
+        own = moving = sweep.entry_target(target, array, entry, cache)
+        before = _terms(sweep, own, array[index])
+
+        def heated(value: jax.Array, context: Any) -> jax.Array:
+            rest, (hot, before) = context
+            change = own.local(value, rest) - before
+            return jnp.where(hot, jnp.where(jnp.isfinite(change), _HOT * change, 0), change)
+
+        if sweep.local is not None:
+            moving = dataclasses.replace(own.within(own.space, (hot, before), lambda _, x: x), local=heated)
+        (new,), _ = move(kernel, noise.at(entry), (moving,), (array[index],))
+        new = new if stopped is None else jnp.where(all_per_chain(~stopped), new, array[index])
+        after = _terms(sweep, own, new)
+        return (new,), ~jnp.isfinite(after - before), (before, after)
+
+    ((end,), (cache,), _), terms = sweep.sweep(visit, (target,), (value,))
+    return Trial(end, cache, *terms)
+
+
+def _differs(updated: PyTree, built: PyTree, first: PyTree) -> Any:
+    """In which chains the caches differ. Rounding goes by the size that a leaf had at `first`, too."""
+    close: Any = np.True_
+    for x, y, z in zip(*map(jax.tree.leaves, (updated, built, first)), strict=True):
+        if is_float(x) or jnp.iscomplexobj(x):
+            sizes = jnp.maximum(jnp.abs(y), jnp.abs(z)).reshape(-1, x.shape[-1])
+            slack = _RELATIVE * jnp.max(sizes, 0, where=jnp.isfinite(sizes), initial=0)
+            close &= all_per_chain(jnp.isclose(x, y, 0, slack, equal_nan=True))
+        else:
+            close &= all_per_chain(x == y)
+    return ~close
+
+
+def _misses_joint(trial: Trial, target: Target, start: jax.Array) -> jax.Array:
+    """In which chains the changes do not add up. Points a few floats from the ends show how the joint rounds."""
+
+    def joint(point: tuple[jax.Array, jax.Array]) -> jax.Array:
+        def nudge(x: jax.Array) -> jax.Array:
+            if not is_float(x):
+                return x
+            signs = jnp.sign(jnp.cos(2.0 * jnp.arange(x[..., 0].size))).reshape(*x.shape[:-1], 1)
+            return (x * (1 + point[1] * jnp.finfo(x.dtype).eps * signs)).astype(x.dtype)
+
+        ends = jnp.where(point[0], trial.end, start)
+        return dataclasses.replace(target, context=jax.tree.map(nudge, target.context)).logdensity(nudge(ends))
+
+    joints = jax.lax.map(joint, (np.repeat([False, True], len(_NUDGES)), np.tile(_NUDGES, 2)))
+    joints = joints.reshape(2, len(_NUDGES), -1)
+    (first, last), shifts = joints[:, 0], jnp.abs(joints - joints[:, :1])
+    changes, size = trial.after - trial.before, jnp.linalg.norm(jnp.concatenate([trial.before, trial.after]), axis=0)
+    eps = max(jnp.finfo(x.dtype).eps for x in (joints, changes, start) if is_float(x))
+    rounding = 6 * jnp.max(shifts, (0, 1), where=jnp.isfinite(shifts), initial=0)
+    rounding += 8 * eps * (size + jnp.abs(first) + jnp.abs(last)) + _RELATIVE * (1 + jnp.linalg.norm(changes, axis=0))
+    rounding += 0 if is_float(start) else _CANCELLED
+    total = changes.sum(0)
+    huge = jnp.any(jnp.isfinite(trial.after) & (jnp.abs(trial.after) > _OVERFLOW), 0)
+    wrong = (jnp.isfinite(total) != jnp.isfinite(last)) | (jnp.abs(total - (last - first)) > rounding)
+    return wrong & jnp.isfinite(first) & ~huge
+
+
+def _is_tied(sweep: Any, target: Target, start: jax.Array, end: jax.Array) -> jax.Array:
+    """Whether giving a class its values from `end` changes how any of its members' terms depend on that member."""
+    tiles = sweep.tiles(start.shape[-1])
+    most = max(map(len, tiles))
+
+    def of_class(entries: jax.Array) -> jax.Array:
+        index = sweep.index(entries.ravel())
+        arrays = jnp.stack([start, start.at[index].set(end[index])])
+
+        def terms(entry: jax.Array, array: jax.Array) -> jax.Array:
+            own, values = sweep.entry_target(target, array, entry), (x[sweep.index(entry)] for x in (start, end))
+            return jnp.stack([_terms(sweep, own, x) for x in values])
+
+        found = jax.lax.map(lambda x: jax.lax.map(jax.vmap(lambda entry: terms(entry, x)), entries), arrays)
+        # A conditional is normalised, so it shows a tie even where the entry has not moved.
+        before, after = found[..., 1, :] - (0 if sweep.local is None else found[..., 0, :])
+        sizes = jnp.max(jnp.abs(found), (0, -2), where=jnp.isfinite(found), initial=0)
+        rounding = 3e-4 * (1 + jnp.minimum(jnp.abs(before), jnp.abs(after))) + 8 * jnp.finfo(found.dtype).eps * sizes
+        return jnp.any(jnp.abs(after - before) > rounding)
+
+    return jax.lax.map(of_class, np.stack([np.pad(x, ((0, most - len(x)), (0, 0)), "edge") for x in tiles])).any()
