@@ -166,3 +166,21 @@ def lda(tokens=4000, topics=10, vocabulary=500, alpha=0.5, eta=0.1):
         lambda z: logdensity(z) / tokens,
         carried=lambda z: (z, build(z)),
     )
+
+
+def potts_mh(shape=(32, 32), q=8):
+    def bond(x, y):
+        return 1.1 * (x == y)
+
+    def terms(x, around):
+        return sum(bond(x, other) for other in around)
+
+    def draw(key):
+        first, second = jax.random.split(key)
+        return jax.random.randint(first, shape, 0, q), jnp.log(jax.random.uniform(second, shape))
+
+    def update(x, around, noise):
+        return jnp.where(noise[1] < terms(noise[0], around) - terms(x, around), noise[0], x)
+
+    kernel = jaxmc.metropolis(lambda key, x: jax.random.randint(key, (), 0, q))
+    return lattice(shape, jnp.zeros(shape, int), terms, bond, kernel, update, draw)

@@ -25,6 +25,18 @@ def own_loop(example):
     np.testing.assert_allclose(example.main().std((0, 1)), 1, atol=0.04)
 
 
+def fluid(example):
+    np.testing.assert_allclose(example.main(), example.TEMPERATURE, rtol=0.15)
+
+
+def lda(example):
+    assert_covers(*example.main(), 0.01)
+
+
+def pseudo_marginal(example):
+    assert_covers(*example.main(), 0.01)
+
+
 def buffon(example):
     assert_covers(example.main(), 2 / np.pi, 3e-4)
 

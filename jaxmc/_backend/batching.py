@@ -12,13 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxmc._backend import tables
+from jaxmc._backend import keys, tables
 from jaxmc._backend.jaxprs import on_its_own
 from jaxmc._backend.softplus import is_logaddexp, logaddexp
 from jaxmc._backend.tables import Value, with_chains
 
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
+_RULES = {"dynamic_slice": tables.dynamic_slice}
+_RULES |= dict.fromkeys(
+    ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), tables.scatter
+)
+_RULES |= dict.fromkeys(("random_bits", "random_split", "random_fold_in"), keys.random)
 
 
 def evaluate_for_chains(closed: core.ClosedJaxpr, inputs: Sequence[Value], num_chains: int) -> list[Value]:
@@ -46,10 +51,8 @@ def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_cha
     if batched and name == "concatenate":
         arrays = [with_chains(x, var.aval.shape, num_chains) for x, var in zip(operands, eqn.invars, strict=True)]
         return [(jnp.concatenate(arrays, eqn.params["dimension"]), True)]
-    if batched and (name == "dynamic_slice" or name.startswith("scatter")):
-        rule = tables.dynamic_slice if name == "dynamic_slice" else tables.scatter
-        if (result := rule(eqn, operands, num_chains)) is not None:
-            return [(result, True)]
+    if batched and name in _RULES and (result := _RULES[name](eqn, operands, num_chains)) is not None:
+        return [(result, True)]
     known = {var: x for var, x in zip(eqn.invars, operands, strict=True) if not isinstance(var, core.Literal)}
     variables, fn = on_its_own(jaxpr, eqn)
     if batched:

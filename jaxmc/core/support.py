@@ -23,7 +23,7 @@ from jaxmc.core.tree import PyTree, count_chains, is_float, is_key, namespace, t
 
 # Whether the second positions are in the support, given the first. They differ in one entry: the last argument is a
 # tree with its flat index for its leaf, and -1 for the others.
-Covers = Callable[[PyTree, PyTree, PyTree], jax.Array]
+Covers = Callable[[PyTree], Callable[[PyTree, PyTree], jax.Array]]
 
 NUM_DRAWS = 16  # that the probe starts from
 TINY = 64  # the width of a log-density up to which a few draws take less time to probe than to optimise for
@@ -100,6 +100,7 @@ def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, boo
     draws = jax.tree.map(lambda x: jnp.concatenate([x, x], -1), draws)
     (leaves, structure), sign = jax.tree.flatten(draws), _signs(2 * count).astype(dtype)
     logdensity = functools.partial(within_bounds, target.logdensity) if any(discrete.values()) else target.logdensity
+    reaches = covers(draws)
 
     def rows(i: int) -> tuple[Any, ...]:
         values = leaves[i].reshape(-1, 2 * count).astype(dtype)
@@ -114,7 +115,7 @@ def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, boo
         at = functools.partial(_put, draws, leaf, entry)
 
         def inside(x: jax.Array) -> jax.Array:
-            return covers(draws, at(x), entries)
+            return reaches(at(x), entries)
 
         if all(discrete.values()):
             scale = jnp.ones((), dtype)

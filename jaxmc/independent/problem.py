@@ -71,7 +71,9 @@ def _probe(problem: Problem, packs: tuple[jax.Array, ...], log_weights: Any) -> 
     picks = jnp.arange(NUM_DRAWS) % len(packs[0]) if log_weights is None else by_weight(log_weights, NUM_DRAWS)
     draws = chains_last(law.layout.unpack([pack[picks, 0] for pack in packs]))
     discrete = {i: law.is_discrete or not is_float(x) for i, x in enumerate(jax.tree.leaves(draws)) if can_probe(x)}
-    return probe(problem.model.target(), draws, lambda old, new, entries: law.log_prob(new) > -jnp.inf, discrete), draws
+    return probe(
+        problem.model.target(), draws, lambda old: lambda new, _: law.log_prob(new) > -jnp.inf, discrete
+    ), draws
 
 
 def is_piled(points: PyTree, weights: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,23 +40,35 @@ def role(kernel: Kernel, layout: Layout, leaf: int) -> str:
     )
 
 
-def covers(kernel: Any, target: Target, old: PyTree, new: PyTree, entries: PyTree) -> jax.Array:
-    """Whether the kernel may ever give `new`, with arguments as for `core.support.Covers`. If in doubt, it may."""
+def covers(kernel: Any, target: Target, old: PyTree) -> Callable[[PyTree, PyTree], jax.Array]:
+    """Whether the kernel may ever give a new value, as `core.support.Covers` has it. If in doubt, it may."""
     everywhere = jnp.ones(jax.tree.leaves(old)[0].shape[-1], bool)
     if isinstance(kernel, Block):
         part = kernel.part(target.space)
-        return jax.lax.cond(
+        inner = covers(kernel.kernel, target.block(part, old), part.get(old))
+        return lambda new, entries: jax.lax.cond(
             jnp.stack(jax.tree.leaves(part.get(entries))).max() >= 0,
-            lambda: covers(kernel.kernel, target.block(part, old), *map(part.get, (old, new, entries))),
+            lambda: inner(part.get(new), part.get(entries)),
             lambda: ~everywhere,
         )
     if not any(map(_confines, innermost(kernel))):
-        return everywhere
+        return lambda new, entries: everywhere
     if isinstance(kernel, Coordinatewise):
-        index = kernel.index(entries)
-        return covers(kernel.kernel, kernel.entry_target(target, old, entries), old[index], new[index], 0)
+        cache = kernel.build_cache(target, old)
+
+        def at_entry(new: jax.Array, element: jax.Array) -> jax.Array:
+            entry, rest = divmod(element, target.space.layout.size // kernel.size)
+            index = kernel.index(entry)
+            return covers(kernel.kernel, kernel.entry_target(target, old, entry, cache), old[index])(new[index], rest)
+
+        return at_entry
     if isinstance(kernel, Combinator):
-        return functools.reduce(operator.or_, (covers(child, target, old, new, entries) for child in kernel.children))
+        children = [covers(child, target, old) for child in kernel.children]
+        return lambda new, entries: functools.reduce(operator.or_, (child(new, entries) for child in children))
+    return lambda new, entries: _gives(kernel, target, old, new)
+
+
+def _gives(kernel: Any, target: Target, old: PyTree, new: PyTree) -> jax.Array:
     if isinstance(kernel, Conditional):
         return kernel.law.log_prob(new, *target.given(old)) > -jnp.inf
     if isinstance(kernel, MetropolisHastings):

@@ -120,6 +120,6 @@ class Metropolis(Proposing):
         return self._with(mover=mover)
 
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
-        words = jnp.stack(noise["proposal"].words())
+        words = noise["proposal"].word((2,))
         moved = (self.mover.over_chains(words, x) for x in values)
         return [(*cast(y, targets[0].space.layout), 0 if ratio is None else ratio) for y, ratio in moved]

@@ -77,9 +77,10 @@ def audit_sweep(sweep: Any, noise: Noise, target: Target, value: jax.Array) -> F
     stale = _differs(trial.cache, sweep.build_cache(target, trial.end), take_chains(cache, chains))
     # A cache of floats, such as an inverse, may lose its accuracy where a hot chain goes.
     bad_update = jnp.sum(stale & ~hot) >= 2
-    tied = _is_tied(sweep, target, value, trial.end) if coloured else jnp.array(False)
+    to_itself, tied = _ties(sweep, target, value, trial.end) if coloured else jnp.zeros(2, bool)
     wrong = jnp.sum(_misses_joint(trial, target, value) & ~stale) >= 2 if summed else jnp.array(False)
-    found = {_LOCAL if sweep.local else _CONDITIONAL: wrong & ~tied & ~bad_update, _COLORS: tied, _UPDATE: bad_update}
+    found = {_LOCAL if sweep.local else _CONDITIONAL: to_itself | (wrong & ~tied & ~bad_update)}
+    found |= {_COLORS: tied & ~to_itself, _UPDATE: bad_update}
     return faults | {message.format(sweep.where): flag for message, flag in found.items()}
 
 
@@ -126,7 +127,7 @@ def _differs(updated: PyTree, built: PyTree, first: PyTree) -> Any:
         if is_float(x) or jnp.iscomplexobj(x):
             sizes = jnp.maximum(jnp.abs(y), jnp.abs(z)).reshape(-1, x.shape[-1])
             slack = _RELATIVE * jnp.max(sizes, 0, where=jnp.isfinite(sizes), initial=0)
-            close &= all_per_chain(jnp.isclose(x, y, 0, slack, equal_nan=True))
+            close &= all_per_chain((jnp.abs(x - y) <= slack) | (x == y) | ~jnp.isfinite(y))
         else:
             close &= all_per_chain(x == y)
     return ~close
@@ -159,9 +160,13 @@ def _misses_joint(trial: Trial, target: Target, start: jax.Array) -> jax.Array:
     return wrong & jnp.isfinite(first) & ~huge
 
 
-def _is_tied(sweep: Any, target: Target, start: jax.Array, end: jax.Array) -> jax.Array:
-    """Whether giving a class its values from `end` changes how any of its members' terms depend on that member."""
+def _ties(sweep: Any, target: Target, start: jax.Array, end: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether giving a class its values from `end` changes how any of its members' terms depend on that member.
+
+    The first answer is for a class of one entry, which shows terms that depend on the entry's own old value.
+    """
     tiles = sweep.tiles(start.shape[-1])
+    tiles = [np.full_like(tiles[0], sweep.size // 2), *tiles]
     most = max(map(len, tiles))
 
     def of_class(entries: jax.Array) -> jax.Array:
@@ -179,4 +184,5 @@ def _is_tied(sweep: Any, target: Target, start: jax.Array, end: jax.Array) -> ja
         rounding = 3e-4 * (1 + jnp.minimum(jnp.abs(before), jnp.abs(after))) + 8 * jnp.finfo(found.dtype).eps * sizes
         return jnp.any(jnp.abs(after - before) > rounding)
 
-    return jax.lax.map(of_class, np.stack([np.pad(x, ((0, most - len(x)), (0, 0)), "edge") for x in tiles])).any()
+    tied = jax.lax.map(of_class, np.stack([np.pad(x, ((0, most - len(x)), (0, 0)), "edge") for x in tiles]))
+    return tied[0], tied[1:].any()

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from jaxmc._backend.fusion import VECTOR, WORTH_A_LOOP, unfused
+from jaxmc._backend.threefry import threefry
 from jaxmc.core.tree import pytree, static
-from jaxmc.random.threefry import threefry
 
 QUARTET = 4  # chains to a counter
 _MANY = 512  # chains, from which rows stay apart, so that they can be sharded

@@ -113,10 +113,28 @@ def special_functions(x):
     return special + jnp.exp(1j * x[2]).real + noise @ x / 3 + jnp.einsum("i,ji->j", jnp.sin(x), DATA).mean()
 
 
+def tables(x):
+    """Indices that differ between chains, some of them negative or out of range, and indices that do not."""
+    i, j = jnp.floor(3 * x[0]).astype(int), jnp.floor(2 * x[1]).astype(jnp.int8)
+    table = (DATA * x).at[i, j].add(x[2]).at[i].multiply(jnp.cos(x), unique_indices=True).at[:, j].set(x[0])
+    table = table.at[jnp.stack([i, 2]), 1:].max(x[:2], mode="clip").at[np.array([4, 4, 9])].add(jnp.sin(x))
+    reads = (
+        table[i, j] + table[i] @ x + table[jnp.int32(3), 1:].sum() + jax.lax.dynamic_slice(table, (i, i), (2, 2))[1, 0]
+    )
+    return jnp.tanh(reads + jnp.sum(table * DATA) / 9)
+
+
+def keys(x):
+    key = jax.random.fold_in(jax.random.key(1), jnp.floor(jnp.abs(x[0])).astype(int))
+    first, second = jax.random.split(key)
+    draws = jax.random.normal(jax.random.fold_in(first, 7), (2, 3))[1] + jax.random.randint(second, (), 0, 3)
+    return draws @ jnp.sin(x) / 3 + jax.random.bits(jax.random.split(key, (2, 2))[1, 0], dtype=jnp.uint8) / 256
+
+
 TARGETS = {
     f.__name__: f
     for f in (
         *(linear_algebra, decompositions, fft, sorts_and_gathers, loops_and_branches, custom_rules, implicit),
-        *(references, with_equinox, with_diffrax, with_flax, special_functions),
+        *(references, with_equinox, with_diffrax, with_flax, special_functions, tables, keys),
     )
 }

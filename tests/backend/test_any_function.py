@@ -46,6 +46,8 @@ def test_a_second_trace_is_the_same_program(name):
             "implicit",
             "fft",
             "references",
+            "tables",
+            "keys",
         ],
     ),
 )

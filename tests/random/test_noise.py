@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
+from jaxmc._backend.threefry import threefry
 from jaxmc.random.noise import Noise, seed, unit_interval
 from jaxmc.random.normal import box_muller, standard_normal
-from jaxmc.random.threefry import threefry
 from tests.helpers import key
 
 words = st.integers(0, 2**32 - 1).map(np.uint32)
