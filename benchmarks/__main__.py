@@ -11,6 +11,7 @@ import warnings
 SECTIONS = [
     "walk",
     "gibbs",
+    "local",
     "default",
     "hierarchical",
     "modes",

@@ -24,11 +24,14 @@ class Model:
     kernel: Any
     sweep: Callable  # (key, state) -> state, by hand
     statistic: Callable  # on which the two must agree
-    constraints: Any = None
     carried: Callable = lambda x: (x,)  # the hand-written state, with the position first
 
+    @property
+    def entries(self):
+        return int(np.prod(self.start.shape[: self.start.ndim - self.kernel.entry_ndim]))
 
-def lattice(shape, start, terms, bond, kernel, update, draw, **more):
+
+def lattice(shape, start, terms, bond, kernel, update, draw):
     """`terms(value, neighbours)` is a site's part of the log-density, of which `bond` is for one neighbour."""
     colors = np.indices(shape).sum(0) % 2
 
@@ -49,10 +52,10 @@ def lattice(shape, start, terms, bond, kernel, update, draw, **more):
     def statistic(x):
         return bond(x, jnp.roll(x, 1, 0)).mean()
 
-    return Model(logdensity, start, jaxmc.chromatic(kernel, colors, local=local), sweep, statistic, **more)
+    return Model(logdensity, start, jaxmc.chromatic(kernel, colors, local=local), sweep, statistic)
 
 
-def by_metropolis(shape, own, bond, step, **more):
+def by_metropolis(shape, own, bond, step):
     def terms(x, around):
         return own(x) + sum(bond(x, other) for other in around)
 
@@ -64,7 +67,7 @@ def by_metropolis(shape, own, bond, step, **more):
         y = x + step * noise[0]
         return jnp.where(noise[1] < terms(y, around) - terms(x, around), y, x)
 
-    return lattice(shape, jnp.zeros(shape), terms, bond, jaxmc.random_walk(step), update, draw, **more)
+    return lattice(shape, jnp.zeros(shape), terms, bond, jaxmc.random_walk(step), update, draw)
 
 
 def phi4(shape=(32, 32)):
@@ -168,7 +171,7 @@ def lda(tokens=4000, topics=10, vocabulary=500, alpha=0.5, eta=0.1):
     )
 
 
-def potts_mh(shape=(32, 32), q=8):
+def potts_by_metropolis(shape=(32, 32), q=8):
     def bond(x, y):
         return 1.1 * (x == y)
 
