@@ -12,6 +12,7 @@ SECTIONS = [
     "walk",
     "gibbs",
     "own_loop",
+    "local",
     "default",
     "hierarchical",
     "modes",

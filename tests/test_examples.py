@@ -31,6 +31,18 @@ def variational_monte_carlo(example):
     assert_covers(energy, -((27 / 16) ** 2), 0.03)
 
 
+def fluid(example):
+    np.testing.assert_allclose(example.main(), example.TEMPERATURE, rtol=0.15)
+
+
+def lda(example):
+    assert_covers(*example.main(), 0.01)
+
+
+def pseudo_marginal(example):
+    assert_covers(*example.main(), 0.01)
+
+
 def buffon(example):
     assert_covers(example.main(), 2 / np.pi, 3e-4)
 
