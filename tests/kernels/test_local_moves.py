@@ -15,7 +15,7 @@ from jaxmc.core.target import Model
 from jaxmc.core.tree import repeat_chains
 from jaxmc.extend import Noise, Setting
 from jaxmc.kernels import chromatic
-from jaxmc.mcmc.audit import audit
+from jaxmc.kernels.faults import audit
 from tests.helpers import assert_covers, assert_same, cases, key, short
 
 SIZE, BITS = 200, jnp.array([1, 2], jnp.uint32)

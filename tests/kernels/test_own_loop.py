@@ -87,6 +87,14 @@ def test_init_audits_a_conditional():
     assert np.all(right == STARTS) and np.isnan(wrong).all()
 
 
+@pytest.mark.exhaustive
+def test_init_audits_local_terms():
+    kernel = jaxmc.coordinatewise(walk, local=lambda x, i, value: -(value**2))
+    with pytest.raises(ValueError, match="local"):
+        kernel.init(key(), normal, per_chain(STARTS))
+    assert not jax.jit(lambda x: kernel.init(key(), normal, per_chain(x)).valid)(STARTS).any()
+
+
 def test_misuse_is_named():
     state = walk.init(key(), shifted, per_chain(STARTS), args=(0.0,))
     info = walk.step(key(), shifted, state, args=(0.0,))[1]
@@ -151,14 +159,16 @@ def test_retune_reaches_each_block_and_part():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["entries", "rungs"])
+@pytest.mark.parametrize("name", ["entries", "classes", "rungs"])
 def test_a_kernel_from_a_run_is_retuned_copy_by_copy(name):
     scales = np.float32([0.03, 30])
     kernel, target = jaxmc.coordinatewise(walk), lambda x: normal(x / scales)
+    if name == "classes":
+        kernel = jaxmc.chromatic(walk, [0, 0], local=lambda x, i, value: normal(value / jnp.asarray(scales)[i]))
     if name == "rungs":
         kernel = jaxmc.parallel_tempering(kernel, num_rungs=3)
     kernel = retuned(short(key(), target, jnp.zeros(2), kernel).kernel, target, STARTS * scales)[0]
-    steps = kernel.kernel.step_size if name == "entries" else kernel.kernel.kernel.step_size[-1]
+    steps = kernel.kernel.kernel.step_size[-1] if name == "rungs" else kernel.kernel.step_size
     np.testing.assert_allclose(steps / scales, 2.46, rtol=0.25)  # 2 / tan(0.434 pi / 2), on a normal
 
 
