@@ -17,6 +17,7 @@ from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.combinator import Combinator, Wrapper, innermost
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.stacked import Stacked
+from jaxmc.kernels.tempering import ParallelTempering
 
 # The logit of the acceptance rate falls by up to about 4 for each unit of the log step size, so this is a Newton step.
 _GAIN = 0.25
@@ -44,9 +45,16 @@ def acceptances(kernel: Kernel, info: Info) -> list[tuple[jax.Array, jax.Array]]
     return found
 
 
-def tallies(kernel: Kernel, totals: list[tuple[jax.Array, jax.Array]], valid: jax.Array) -> tuple[Tally, ...]:
-    """From the `acceptances` of the bound kernel, added up over steps."""
-    return tuple(
+def shares_rungs(kernel: Kernel) -> bool:
+    """Whether it is a ladder with one step size for all rungs. Pooled, the hot ones would make that far too long."""
+    return isinstance(kernel, ParallelTempering) and not kernel.bound
+
+
+def tallies(
+    kernel: Kernel, totals: list[tuple[jax.Array, jax.Array]], valid: jax.Array, coldest: bool
+) -> tuple[Tally, ...]:
+    """From the `acceptances` of the bound kernel, added up over steps. A ladder's may be cut to its `coldest` rung."""
+    found = tuple(
         Tally(
             part.lengths(),
             jnp.broadcast_to(jnp.asarray(part.goal(), jnp.float32), part.step_size.shape),
@@ -54,6 +62,7 @@ def tallies(kernel: Kernel, totals: list[tuple[jax.Array, jax.Array]], valid: ja
         )
         for part, sums in zip(_adaptive(kernel), totals, strict=True)
     )
+    return jax.tree.map(lambda x: x[-1], found) if coldest else found
 
 
 def retune(kernel: Kernel, info: Info) -> Any:

@@ -21,7 +21,7 @@ from jaxmc.core.tree import PyTree, chains_first, chains_last, only_if, repeat_c
 from jaxmc.kernels.base import NO_GRADIENT, Kernel, Setting, check_kernel, continuous_leaves, restart, usable
 from jaxmc.kernels.faults import audit
 from jaxmc.kernels.info import Info
-from jaxmc.kernels.retuning import acceptances, tallies
+from jaxmc.kernels.retuning import acceptances, shares_rungs, tallies
 from jaxmc.kernels.state import NOT_VALID, STALE, State
 from jaxmc.random.noise import Noise, check_key, seed
 
@@ -57,7 +57,8 @@ def refresh(kernel: Kernel, logdensity: Any, state: State, args: Any) -> State:
 @standard_numerics()
 def step(kernel: Kernel, key: jax.Array, logdensity: Any, state: State, args: Any, count: Any) -> tuple[State, Info]:
     inputs = _inputs(kernel, logdensity, state, args)
-    return refuse_gradient(_step(*stopped(inputs), key, whole_number("num_steps", count)), inputs, NO_GRADIENT)
+    result = _step(*stopped(inputs), key, whole_number("num_steps", count), shares_rungs(kernel))
+    return refuse_gradient(result, inputs, NO_GRADIENT)
 
 
 def _inputs(kernel: Kernel, logdensity: Any, state: State, args: Any) -> tuple[Kernel, Model, State]:
@@ -158,8 +159,8 @@ def _transition(kernel: Kernel, model: Model, noise: Noise, cache: Any) -> tuple
     return cache, (info.without_evidence(), acceptances(kernel, info))
 
 
-@compiled(static=(4,))
-def _step(kernel: Kernel, model: Model, state: State, key: jax.Array, count: int) -> tuple[State, Info]:
+@compiled(static=(4, 5))
+def _step(kernel: Kernel, model: Model, state: State, key: jax.Array, count: int, coldest: bool) -> tuple[State, Info]:
     seed(key)  # checks the key, and marks it as spent
     state = _up_to_date(kernel, model, state)
     # One chain has no use for the main loop's noise, in which four share a counter.
@@ -185,4 +186,4 @@ def _step(kernel: Kernel, model: Model, state: State, key: jax.Array, count: int
     info = take_chains(info, 0) if state.single else chains_first(info)
     value = kernel.read(model.target(), cache)
     state = _with(state, value=value, sound=sound, cache=cache if _has_cache(kernel) else None)
-    return state, dataclasses.replace(info, evidence=tallies(kernel, accepted, sound))
+    return state, dataclasses.replace(info, evidence=tallies(kernel, accepted, sound, coldest))

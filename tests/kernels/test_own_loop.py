@@ -136,6 +136,7 @@ TUNED = {
     "slice_sampler": (jaxmc.slice_sampler(), 0.3),
     "coordinatewise": (jaxmc.coordinatewise(walk), 0.434),
     "chromatic": (jaxmc.chromatic(walk, [0, 1]), 0.434),
+    "parallel_tempering": (jaxmc.parallel_tempering(walk, num_rungs=4), 0.334),
 }
 
 
