@@ -27,6 +27,7 @@ class Distribution:
 
     requirement: ClassVar[str]
     discrete: ClassVar[bool] = False
+    keeps_integers: ClassVar[bool] = False  # whether `density` sees x as it was given, and not as a float
     valid: ClassVar[Any]
     density: ClassVar[Any]
     draw: ClassVar[Any]
@@ -63,6 +64,9 @@ class Distribution:
         loc, scale = np.asarray(fields["loc"], float), np.asarray(fields.get("scale", np.inf))
         if (matrix := np.asarray(fields.get("covariance", fields.get("shape", 0)))).ndim >= 2:
             scale = np.sqrt(np.abs(np.diagonal(matrix, 0, -2, -1)))
+        if (matrix := np.asarray(fields.get("precision", 0))).ndim >= 2:
+            with np.errstate(divide="ignore"):
+                scale = 1 / np.sqrt(np.abs(np.diagonal(matrix, 0, -2, -1)))
         if np.any(np.abs(loc) * np.finfo(np.float32).eps > SHIFT * scale):
             for name, point in points.items():
                 distance = np.abs(np.asarray(point, float) - loc)
@@ -84,7 +88,8 @@ _DISCRETE = (
 @jax.jit
 def _log_prob(distribution: Distribution, x: jax.Array) -> jax.Array:
     parameters = distribution.parameters()
-    density = distribution.density(x.astype(float_type(x, parameters[0])), *parameters)
+    x = x if distribution.keeps_integers else x.astype(float_type(x, parameters[0]))
+    density = distribution.density(x, *parameters)
     return jnp.where(distribution.valid(*parameters), density, jnp.nan)
 
 
@@ -120,13 +125,16 @@ def supported(inside: jax.Array, x: jax.Array, safe: Any, density: Any) -> jax.A
     return jnp.where(inside, density(jnp.where(inside, x, safe)), jnp.where(jnp.isnan(x), jnp.nan, -jnp.inf))
 
 
-def until_accepted(noise: Noise, attempt: Any, pending: Any) -> jax.Array:
-    """Rejection sampling in bulk. `attempt(noise)` returns `pending` in the entries that it rejects."""
+def until_accepted(noise: Noise, attempt: Any, pending: Any, wanted: jax.Array | None = None) -> jax.Array:
+    """Rejection sampling in bulk. `attempt(noise)` returns `pending` in the entries that it rejects.
+
+    Entries that are not `wanted` are left at zero, and keep no other waiting.
+    """
 
     def again(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         turn, values = state
         return turn + 1, jnp.where(values == pending, attempt(noise.at(turn)), values)
 
     like = jax.eval_shape(attempt, noise)
-    start = jnp.int32(0), jnp.full(like.shape, pending, like.dtype)
+    start = jnp.int32(0), jnp.full(like.shape, pending if wanted is None else pending * wanted, like.dtype)
     return jax.lax.while_loop(lambda state: (state[0] < 100) & jnp.any(state[1] == pending), again, start)[1]

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,12 @@ class ByLogits(Distribution):
 
     discrete = True
     from_p = "jnp.log(p)"
+    leading: ClassVar[tuple[str, ...]] = ()  # the arguments before it
 
     def __new__(cls, *args: Any, **named: Any) -> Self:
-        if args or {"p", "probs"} & named.keys():
-            name = cls.__name__
-            raise TypeError(f"Write {name}(logits=...), or for a probability p, {name}(logits={cls.from_p}).")
+        if len(args) > len(cls.leading) or {"p", "probs"} & named.keys():
+            call = f"{cls.__name__}({', '.join([*cls.leading, 'logits='])}"
+            raise TypeError(f"Write {call}...), or for a probability p, {call}{cls.from_p}).")
         return super().__new__(cls)
 
 

@@ -14,10 +14,11 @@ from jaxmc.distributions.base import Distribution
 from jaxmc.distributions.elementary import Normal
 from jaxmc.distributions.gamma import Dirichlet, StudentT
 from jaxmc.distributions.multivariate import MultivariateNormal, MultivariateStudentT
+from jaxmc.distributions.wishart import InverseWishart, Wishart
 from jaxmc.random.noise import Noise
 
 KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
-_EDGELESS = Normal, StudentT, MultivariateNormal, MultivariateStudentT, Dirichlet
+_EDGELESS = Normal, StudentT, MultivariateNormal, MultivariateStudentT, Dirichlet, Wishart, InverseWishart
 
 
 @pytree

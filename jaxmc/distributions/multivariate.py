@@ -1,5 +1,6 @@
 """Elliptical distributions of vectors."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,28 +9,40 @@ import jax.numpy as jnp
 from jaxmc.core.tree import matmul, pytree
 from jaxmc.distributions.base import Distribution, as_floats, positive
 from jaxmc.distributions.gamma import t_density, t_draw
+from jaxmc.distributions.matrices import cholesky, cholesky_of_inverse, diagonal, solve
 from jaxmc.distributions.special import LOG_ROOT_TWO_PI
 from jaxmc.random.noise import Noise
 
 
 @pytree
 class MultivariateNormal(Distribution):
-    """The normal distribution of a vector.
+    """The normal distribution of a vector, given its `covariance` or the inverse of that, its `precision`.
 
     >>> dist.MultivariateNormal(jnp.zeros(2), jnp.array([[1.0, 0.5], [0.5, 1.0]])).sample(key, (5,)).shape
     (5, 2)
+    >>> round(float(dist.MultivariateNormal(0.0, precision=jnp.array([[4.0]])).sample(key, 10_000).std()), 1)
+    0.5
     """
 
     loc: Any
-    covariance: Any
-    requirement = "a finite loc and a symmetric, positive-definite covariance"
+    covariance: Any = None
+    _: dataclasses.KW_ONLY
+    precision: Any = None
+    requirement = "a finite loc and a symmetric, positive-definite covariance or precision"
 
     def parameters(self) -> tuple[jax.Array, ...]:
-        return _factored(*as_floats(self.loc, self.covariance))
+        """`loc`, and the Cholesky factor of the covariance."""
+        if (self.covariance is None) == (self.precision is None):
+            raise TypeError("MultivariateNormal needs either a covariance or precision=, and not both.")
+        if self.precision is None:
+            loc, covariance = as_floats(self.loc, self.covariance)
+            return _factored(loc, covariance)
+        loc, precision = as_floats(self.loc, self.precision)
+        return _factored(loc, precision, inverse=True)
 
     @staticmethod
     def valid(loc: jax.Array, factor: jax.Array) -> jax.Array:
-        return (jnp.isfinite(loc) & positive(jnp.diagonal(factor, 0, -2, -1))).all(-1)
+        return (jnp.isfinite(loc) & positive(diagonal(factor))).all(-1)
 
     @staticmethod
     def draw(noise: Noise, loc: jax.Array, factor: jax.Array) -> jax.Array:
@@ -73,13 +86,10 @@ class MultivariateStudentT(Distribution):
         return t_density(z, df) - log_volume
 
 
-def _factored(loc: jax.Array, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _factored(loc: jax.Array, matrix: jax.Array, inverse: bool = False) -> tuple[jax.Array, jax.Array]:
     if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2] or loc.shape[-1:] not in ((), matrix.shape[-1:]):
         raise ValueError(f"A loc of shape {loc.shape} needs a square matrix of its size, not shape {matrix.shape}.")
-    # A Cholesky factor passed by mistake would otherwise be symmetrised without a word.
-    sd = jnp.sqrt(jnp.diagonal(matrix, 0, -2, -1))
-    symmetric = jnp.abs(matrix - matrix.mT) <= 1e-2 * sd[..., None] * sd[..., None, :]
-    factor = jnp.linalg.cholesky(jnp.where(symmetric, matrix, jnp.nan))
+    factor = cholesky_of_inverse(matrix) if inverse else cholesky(matrix)
     shape = jnp.broadcast_shapes(loc.shape, matrix.shape[:-1])
     return jnp.broadcast_to(loc, shape), jnp.broadcast_to(factor, (*shape, shape[-1]))
 
@@ -90,5 +100,4 @@ def _correlated(noise: Noise, factor: jax.Array) -> jax.Array:
 
 
 def _standardized(offset: jax.Array, factor: jax.Array) -> tuple[jax.Array, jax.Array]:
-    solve = jnp.vectorize(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True), signature="(n,n),(n)->(n)")
-    return solve(factor, offset), jnp.log(jnp.diagonal(factor, 0, -2, -1)).sum(-1)
+    return solve(factor, offset[..., None])[..., 0], jnp.log(diagonal(factor)).sum(-1)

@@ -38,11 +38,24 @@ def log_unit_gamma(shape: jax.Array, x: jax.Array, factor: Any = 1.0, reciprocal
     log_part = jnp.log(jnp.where(moderate, y / k, jnp.where((shape == 1) & (x == 0), 1, x)))
     log_ratio = jnp.where(moderate, log_part, (-log_part if reciprocal else log_part) + jnp.log(factor) - jnp.log(k))
 
-    near = jnp.abs(y - k) < _SERIES * k
-    t = jnp.where(near, y - k, 0) / k
+    saddle = _saddle_point(k, y - k, log_ratio)
+    return jnp.where(large, saddle, (small - 1) * log_ratio - y - gammaln(small))
+
+
+def log_poisson(count: jax.Array, mean: jax.Array, excess: Any) -> jax.Array:
+    """The log-mass of an integer `count`. `excess` is `mean` - `count`, to more digits than their floats would give."""
+    large, k = count >= _STIRLING, jnp.maximum(count, 1).astype(mean.dtype)
+    log_ratio = jnp.log(jnp.where(count == 0, 1, mean) / jnp.where(large, k, 1))
+    log_factorial = sum(jnp.where(count >= j, math.log(j), jnp.zeros_like(k)) for j in range(2, _STIRLING))
+    return jnp.where(large, _saddle_point(k, excess, log_ratio), k * log_ratio - mean - log_factorial)
+
+
+def _saddle_point(k: jax.Array, excess: jax.Array, log_ratio: jax.Array) -> jax.Array:
+    """k log y - y - log k! for a large k, from y - k and log(y / k)."""
+    near = jnp.abs(excess) < _SERIES * k
+    t = jnp.where(near, excess, 0) / k
     series = sum(t**j * ((-1) ** j / j) for j in range(2, jnp.finfo(t.dtype).precision + 3))
-    deviance = jnp.where(near, k * series, y - k - k * log_ratio)
+    deviance = jnp.where(near, k * series, excess - k * log_ratio)
     r = (1 / k) ** 2
     stirling = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / k
-    saddle = -deviance - (0.5 * jnp.log(k) + LOG_ROOT_TWO_PI + stirling)
-    return jnp.where(large, saddle, (small - 1) * log_ratio - y - gammaln(small))
+    return -deviance - (0.5 * jnp.log(k) + LOG_ROOT_TWO_PI + stirling)

@@ -19,12 +19,12 @@ def standard_gamma(noise: Noise, shape: jax.Array) -> tuple[jax.Array, jax.Array
     """A draw as x exp(boost), since a small shape would underflow. Below 1, Gamma(a) = Gamma(a + 1) U^(1/a)."""
     small = shape < 1
     raised = jnp.where(small, shape + 1, shape)
-    x = _marsaglia_tsang(noise["gamma"], jax.lax.stop_gradient(raised))
+    x = marsaglia_tsang(noise["gamma"], jax.lax.stop_gradient(raised))
     boost = jnp.log(noise["boost"].uniform(shape.shape[:-1], shape.dtype)) / shape
     return _implicit(jnp.broadcast_to(raised, x.shape), x), jnp.where(small, boost, 0)
 
 
-def _marsaglia_tsang(noise: Noise, shape: jax.Array) -> jax.Array:
+def marsaglia_tsang(noise: Noise, shape: jax.Array, wanted: jax.Array | None = None) -> jax.Array:
     """Marsaglia and Tsang (2000): d (1 + t)^3 with t normal, kept with probability exp(3 d R(t)).
 
     R is what is left of log(1 + t) after its cubic Taylor polynomial, so a series replaces it for small t.
@@ -41,7 +41,7 @@ def _marsaglia_tsang(noise: Noise, shape: jax.Array) -> jax.Array:
         rejected = (t <= -1) | (u > jnp.exp(3 * d * remainder))
         return jnp.where(rejected, -1, d * (1 + t) ** 3)
 
-    return until_accepted(noise, attempt, -1)
+    return until_accepted(noise, attempt, -1, wanted)
 
 
 @jax.custom_jvp
