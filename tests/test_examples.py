@@ -15,6 +15,10 @@ def pump_failures(example):
     )
 
 
+def polya_gamma(example):
+    assert_covers(example.main(), example.exact(), 0.005)
+
+
 def regression(example):
     assert_covers(
         example.main().expectation(lambda p: [p["slope"], p["intercept"]]), np.polyfit(example.x, example.y, 1)

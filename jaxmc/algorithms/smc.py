@@ -84,7 +84,7 @@ def smc(
             "The prior gives integers, but the kernel moves continuously. Pass kernel= with enumeration or metropolis."
         )
     space, reference, piled = find_start(law, space, continuous, count)
-    model = Model.of(lambda x, *args: law.density(x, None) + log_likelihood(x, *args), space, args)
+    model = Model.of(lambda x, *args: law.log_prob_of_one(x) + log_likelihood(x, *args), space, args)
     kernel = kernel.bind(Setting.of(model, args, count, nested=True))
     (problem, kernel), key_bits = stopped((Problem(model, reference), kernel)), seed(key)
     particles, result, broken, coarse, beyond = _run(problem, kernel, key_bits, count)

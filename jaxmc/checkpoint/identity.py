@@ -93,7 +93,7 @@ def _values_nearby(model: Model, kernel: Kernel, init: Any) -> jax.Array:
 
     positions, laws = jax.tree.map(around, start), nodes(kernel, Law)
     others = [f for f in functions((model, kernel)) if not any(f is g for g in functions(laws))]
-    pairs = [(law.density, law.layout) for law in laws] + [(f, None) for f in others]
+    pairs = [(law.density, law.layout) for law in laws if law.density] + [(f, None) for f in others]
     values = [jax.lax.map(lambda x, f=f: f(*x), inputs_at(f, layout, positions, block)) for f, block in pairs]
     return jnp.concatenate([x.ravel().astype(float) for x in jax.tree.leaves(values) if not is_key(x)] or [np.zeros(0)])
 

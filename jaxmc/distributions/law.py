@@ -1,5 +1,6 @@
 """A user's distribution, or function returning one, traced so that it can be drawn for all chains at once."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -26,28 +27,35 @@ class Law:
     """The distribution `fn(given, *index, *args)`. `given` has a value for each chain, or is None; `index` is shared.
 
     For one of our families, `source` gives the parameters, and the draw is made in bulk. For any other distribution,
-    it gives the draw itself, from a key for each chain.
+    it gives the draw itself, from a key for each chain. `density` is None for one that has no `log_prob`.
     """
 
     source: Traced
-    density: Traced
+    density: Traced | None
     family: Any = static()
     layout: Layout = static()
+    _: dataclasses.KW_ONLY
+    name: str = static(default="")  # for messages, if it has no density
 
     @staticmethod
     def of(
-        fn: Callable[..., Any], inputs: tuple[Any, ...], args: Any, name: str, layout: Layout | None = None
+        fn: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        args: Any,
+        name: str,
+        layout: Layout | None = None,
+        needs_density: bool = True,
     ) -> "Law":
         """`inputs` is an example of (given, *index). With a `layout`, draws must fit it, and take its dtypes."""
         families: list[Any] = []
+        has_density: list[bool] = []
 
         def source(key: jax.Array, *inputs: Any) -> Any:
             distribution = fn(*inputs)
-            if not is_distribution(distribution):
-                raise TypeError(
-                    f"{name} must give a distribution, with sample and log_prob, not a {type(distribution).__name__}."
-                )
             kind = type(distribution)
+            if not (is_distribution if needs_density else can_sample)(distribution):
+                raise TypeError(f"{name} must give a distribution, with sample and log_prob, not a {kind.__name__}.")
+            has_density.append(is_distribution(distribution))
             if (getattr(kind, "sample", None), getattr(kind, "log_prob", None)) != (
                 Distribution.sample,
                 Distribution.log_prob,
@@ -60,6 +68,8 @@ class Law:
         traced = trace(source, KEY, *inputs, args=args)
         drawn = _drawn(families[0], traced.output[0]) if families else traced.output
         layout = Layout.of(drawn) if layout is None else check_fit(drawn, layout, name)
+        if not has_density[0]:
+            return Law(traced, None, None, layout, name=name)
         density = trace(lambda x, *inputs: log_prob(fn(*inputs), x), layout.example(), *inputs, args=args)
         return Law(traced, density, families[0] if families else None, layout)
 
@@ -91,15 +101,25 @@ class Law:
         return value, sound & valid
 
     def log_prob(self, value: PyTree, given: PyTree = None, index: tuple[Any, ...] = ()) -> jax.Array:
-        return jax.vmap(lambda x, y: self.density(x, y, *index), -1)(value, given)
+        return jax.vmap(lambda x, y: self.log_prob_of_one(x, y, *index), -1)(value, given)
+
+    def log_prob_of_one(self, value: PyTree, given: PyTree = None, *index: Any) -> jax.Array:
+        """With no axis of chains."""
+        if self.density is None:
+            raise TypeError(f"{self.name} has no log_prob, which coupling, tempering and a colouring need. Give it one.")
+        return self.density(value, given, *index)
 
 
 def as_key(words: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
+def can_sample(candidate: Any) -> bool:
+    return hasattr(candidate, "sample") and not isinstance(candidate, type)
+
+
 def is_distribution(candidate: Any) -> bool:
-    return hasattr(candidate, "sample") and hasattr(candidate, "log_prob") and not isinstance(candidate, type)
+    return can_sample(candidate) and hasattr(candidate, "log_prob")
 
 
 def log_prob(distribution: Any, x: PyTree) -> jax.Array:

@@ -1,15 +1,22 @@
 """Cholesky factors, triangular solves and products for stacks of matrices, which lie on the last two axes.
 
 LAPACK takes one matrix at a time, and for a small one the call costs far more than the arithmetic. So small ones are
-written out entry by entry, and each operation runs across the whole stack.
+eliminated a row at a time, with each operation running across the whole stack.
 """
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.core.tree import matmul
+from jaxmc.distributions.special import divide
 
-_SMALL = 6  # rows. Compile time grows as their cube, and beyond this it outweighs what a default run would save.
+_SMALL = 12  # rows. On a CPU, LAPACK catches up at about 16.
+_UNROLLED = 4  # rows, up to which writing out the loop adds little to the time to compile
 _ASYMMETRY = 1e-2  # in a correlation: more than rounding leaves in the inverse of a matrix that float32 can factor
 
 
@@ -22,12 +29,12 @@ def cholesky(matrix: jax.Array) -> jax.Array:
     matrix = jnp.where(symmetric, matrix, jnp.nan)
     if not 0 < size <= _SMALL:
         return jnp.linalg.cholesky(matrix)
-    rows = [[jnp.zeros_like(matrix[..., 0, 0])] * size for _ in range(size)]
-    for i in range(size):
-        for j in range(i + 1):
-            rest = (matrix[..., i, j] + matrix[..., j, i]) / 2 - sum(rows[i][k] * rows[j][k] for k in range(j))
-            rows[i][j] = jnp.sqrt(rest) if i == j else rest / rows[j][j]
-    return jnp.stack([jnp.stack(row, -1) for row in rows], -2)
+
+    def eliminate(rest: jax.Array, j: Any) -> tuple[jax.Array, jax.Array]:
+        column = jnp.where(np.arange(size) >= j, rest[..., j, :] / jnp.sqrt(rest[..., j, j, None]), 0)
+        return rest - column[..., :, None] * column[..., None, :], column
+
+    return _by_rows(eliminate, matrix / 2 + matrix.mT / 2).mT
 
 
 def cholesky_of_inverse(matrix: jax.Array) -> jax.Array:
@@ -36,18 +43,32 @@ def cholesky_of_inverse(matrix: jax.Array) -> jax.Array:
     return inverse[..., ::-1, ::-1].mT
 
 
-@jax.jit
-def solve(lower: jax.Array, right: jax.Array) -> jax.Array:
-    """The matrix x for which `lower` @ x = `right`. Leading axes broadcast."""
-    size = lower.shape[-1]
-    if not 0 < size <= _SMALL:
+@functools.partial(jax.jit, static_argnames="shared")
+def solve(lower: jax.Array, right: jax.Array, shared: bool = False) -> jax.Array:
+    """The matrix x for which `lower` @ x = `right`. Leading axes broadcast.
+
+    If one `lower` may be `shared` by many right sides, so is the cost of a call to LAPACK.
+    """
+    if not 0 < lower.shape[-1] <= (_UNROLLED if shared else _SMALL):
         return jnp.vectorize(
             lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True), signature="(n,n),(n,k)->(n,k)"
         )(lower, right)
-    rows: list[jax.Array] = []
-    for i in range(size):
-        rest = right[..., i, :] - sum(lower[..., i, k, None] * rows[k] for k in range(i))
-        rows.append(rest / lower[..., i, i, None])
+
+    def eliminate(rest: jax.Array, j: Any) -> tuple[jax.Array, jax.Array]:
+        row = divide(rest[..., j, :], lower[..., j, j, None])
+        return rest - lower[..., :, j, None] * row[..., None, :], row
+
+    return _by_rows(eliminate, jnp.broadcast_arrays(right, lower[..., :1])[0])
+
+
+def _by_rows(step: Callable[[jax.Array, Any], tuple[jax.Array, jax.Array]], matrix: jax.Array) -> jax.Array:
+    """The matrix of the rows that `step(matrix, j)` gives, along with the matrix for the next step."""
+    size, rows = matrix.shape[-2], []
+    if size > _UNROLLED:
+        return jnp.moveaxis(jax.lax.scan(step, matrix, jnp.arange(size))[1], 0, -2)
+    for j in range(size):
+        matrix, row = step(matrix, j)
+        rows.append(row)
     return jnp.stack(rows, -2)
 
 

@@ -100,4 +100,4 @@ def _correlated(noise: Noise, factor: jax.Array) -> jax.Array:
 
 
 def _standardized(offset: jax.Array, factor: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return solve(factor, offset[..., None])[..., 0], jnp.log(diagonal(factor)).sum(-1)
+    return solve(factor, offset[..., None], shared=True)[..., 0], jnp.log(diagonal(factor)).sum(-1)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.tree import only_if, pytree
 from jaxmc.distributions.base import Distribution, supported
@@ -136,10 +137,27 @@ def _quadrature() -> np.ndarray:
     return np.stack([(vectors[0] / nodes) ** 2, 0.5 / nodes**2], -1)[_GAMMAS:]
 
 
+@jax.custom_jvp
 def _log_series(x: jax.Array, b: jax.Array) -> jax.Array:
-    """The log of the density of J at z = 0 over the first term of its series, 2^b b (2 pi x^3)^(-1/2) exp(-b^2 / 2x).
+    """The log of the density of J at z = 0 over the first term of its series, 2^b b (2 pi x^3)^(-1/2) exp(-b^2 / 2x)."""
+    return jax.lax.cond(jnp.all(b == 1), _for_one_trial, _by_inversion, x, b)
 
-    That series alternates, and cancels hopelessly unless x is small. So this inverts the Laplace transform of x f(x),
+
+_log_series.defjvp(standard_numerics()(lambda primals, tangents: jax.jvp(_by_inversion, primals, tangents)))
+
+
+def _for_one_trial(x: jax.Array, b: jax.Array) -> jax.Array:
+    """`_log_series` at b = 1, by the two series of Devroye (2009). The first term left out is under 1e-15."""
+    small = x < 2 / math.pi
+    q = jnp.exp(jnp.where(small, -4 / x, -(math.pi**2) * x))
+    first = jnp.where(small, 0, 1.5 * jnp.log(math.pi / 2 * x) - _FIRST_RATE * x + 0.5 / x)
+    return jnp.broadcast_arrays(first + jnp.log1p(5 * q**3 - 3 * q), b)[0]
+
+
+def _by_inversion(x: jax.Array, b: jax.Array) -> jax.Array:
+    """`_log_series` for any b.
+
+    The series alternates, and cancels hopelessly unless x is small. So this inverts the Laplace transform of x f(x),
     b tanh(w) / (w cosh(w)^b) at s = w^2 / 2, by the midpoint rule on a parabola through its saddle point (Weideman and
     Trefethen 2007). The parabola is w^2 = u^2 - pi^2 / 4 with Re u fixed, and every pole has Re u = 0.
     """

@@ -41,7 +41,7 @@ class Problem:
         def covered(x: PyTree, *args: Any) -> Any:
             """A proposal's support bounds the target too, and a derivative must know if it moves."""
             return logdensity(x, *args) + jnp.where(
-                law.density(x, None) - still.density(x, None) == -jnp.inf, -jnp.inf, 0
+                law.log_prob_of_one(x) - still.log_prob_of_one(x) == -jnp.inf, -jnp.inf, 0
             )
 
         density = covered if is_traced(law) else logdensity

@@ -21,7 +21,7 @@ def conditional(fn: Callable[..., Any], *, collapsed: bool = False, check: bool 
 
     If `sample` is given the joint log-density, it checks the two against each other. A `collapsed` block has other
     blocks integrated out, and is not checked: those must be redrawn next, in a systematic scan. `check=False`
-    is for a joint that rounds too coarsely to compare with.
+    is for a joint that rounds too coarsely to compare with, or for an object that has `sample(key)` and no `log_prob`.
 
     >>> kernel = jaxmc.gibbs({
     ...     "x": jaxmc.conditional(lambda p: dist.Normal(0.6 * p["y"], 0.8)),
@@ -42,7 +42,10 @@ class Conditional(Stateless):
     separable = True
 
     def bind(self, setting: Setting) -> Self:
-        return self._with(law=bind_law(self.law, setting.given, setting, "conditional"), name=setting.name)
+        law = bind_law(self.law, setting.given, setting, "conditional", needs_density=False)
+        if self.check and law.density is None:
+            raise TypeError(f"{law.name} has no log_prob, so it cannot be checked. Give it one, or pass check=False.")
+        return self._with(law=law, name=setting.name)
 
     def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
         givens = [target.given(value) for target, value in zip(targets, values, strict=True)]

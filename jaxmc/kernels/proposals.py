@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.traced import with_args
 from jaxmc.core.tree import PyTree, where
-from jaxmc.distributions.law import Law, is_distribution
+from jaxmc.distributions.law import Law, can_sample, is_distribution
 from jaxmc.kernels.base import Setting, as_leafless
 from jaxmc.random.noise import Noise
 
@@ -16,21 +16,22 @@ Given = tuple[PyTree, tuple[Any, ...]]
 
 def as_source(source: Any, who: str) -> Any:
     """A function that returns a distribution, from one or from the distribution itself."""
-    return jax.tree_util.Partial(_constant, source) if is_distribution(source) else as_leafless(source, who)
+    fixed = is_distribution(source) or (can_sample(source) and not callable(source))
+    return jax.tree_util.Partial(_constant, source) if fixed else as_leafless(source, who)
 
 
 def _constant(distribution: Any, *_: Any) -> Any:
     return distribution
 
 
-def bind_law(source: Any, inputs: tuple[Any, ...], setting: Setting, role: str) -> Law:
+def bind_law(source: Any, inputs: tuple[Any, ...], setting: Setting, role: str, needs_density: bool = True) -> Law:
     if isinstance(source, Law):
         if source.layout != setting.space.layout:
             raise ValueError(
                 f"The {role} of {setting.name} comes from a run with another position: make the kernel afresh."
             )
         return with_args(source, setting.args)
-    return Law.of(source, inputs, setting.args, f"The {role} of {setting.name}", setting.space.layout)
+    return Law.of(source, inputs, setting.args, f"The {role} of {setting.name}", setting.space.layout, needs_density)
 
 
 def draw_together(noise: Noise, law: Law, givens: list[Given], common: bool = False) -> list[tuple[PyTree, jax.Array]]:

@@ -19,7 +19,7 @@ from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.devices import to_host
 from jaxmc.core.errors import happened, warn, whole_number
 from jaxmc.core.positions import make_space
-from jaxmc.core.precision import NUM_POINTS, check_precision, check_range
+from jaxmc.core.precision import NUM_POINTS, Role, check_precision, check_range
 from jaxmc.core.probes import inputs_at
 from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args, check_current, functions, nodes, snapshots, with_args, with_snapshots
@@ -235,7 +235,7 @@ def _check_precision(job: Job, kernel: Kernel, given: _Given, last: PyTree, pack
     def inputs(law: Law | None = None) -> tuple[PyTree, ...]:
         few = job.plan.num_chains < NUM_POINTS and not job.streaming and job.record is None
         positions = layout.unpack([pack.reshape(-1, pack.shape[-1]) for pack in packs]) if few else last
-        return (positions,) if law is None else inputs_at(law.density, layout, positions, law.layout)
+        return (positions,) if law is None else inputs_at(law.density or law.source, layout, positions, law.layout)
 
     if job.record is not None and given.record is not None:
         found |= check_precision(job.record, given.record, (), inputs, "statistic")
@@ -243,7 +243,8 @@ def _check_precision(job: Job, kernel: Kernel, given: _Given, last: PyTree, pack
         return found | check_precision(job.model.density, given.logdensity, given.args, inputs, "logdensity")
     source = None if functions(given.kernel) else given.kernel
     for law in nodes(kernel, Law):
-        found |= check_precision(law.density, source, given.args, functools.partial(inputs, law), "logdensity")
+        role: Role = "logdensity" if law.density else "statistic"  # with no density, its draw is looked at
+        found |= check_precision(law.density or law.source, source, given.args, functools.partial(inputs, law), role)
     return found
 
 
