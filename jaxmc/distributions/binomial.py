@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxmc.core.precision import may_be_rounded
 from jaxmc.core.tree import is_float, pytree
 from jaxmc.distributions.base import as_floats, until_accepted
 from jaxmc.distributions.discrete import Bernoulli, ByLogits
@@ -34,7 +36,17 @@ class Binomial(ByLogits):
     keeps_integers = True
 
     def parameters(self) -> tuple[jax.Array, ...]:
+        self._check_precision()
         return tuple(jnp.broadcast_arrays(_as_count(jnp.asarray(self.count)), *as_floats(self.logits)))
+
+    def _check_precision(self, x: Any = None) -> None:
+        """Refuse a number of trials or successes that its conversion to 32 bits would change."""
+        for name, value in ("count", self.count), ("argument", x):
+            if value is not None and may_be_rounded(value):
+                value = np.asarray(value)
+                converted = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
+                if np.any((np.abs(value) > 2**24) & (converted != value)):
+                    raise ValueError(f"The {name} of Binomial does not fit in {converted.dtype}: use integers to 2e9.")
 
     @staticmethod
     def valid(count: jax.Array, logits: jax.Array) -> jax.Array:
