@@ -10,12 +10,22 @@ import jax.numpy as jnp
 
 from jaxmc.core.layout import Layout
 from jaxmc.core.traced import Traced, trace
-from jaxmc.core.tree import PyTree, all_per_chain, finite_chains, float_type, is_float, is_key, pytree, static
+from jaxmc.core.tree import (
+    PyTree,
+    all_per_chain,
+    count_chains,
+    finite_chains,
+    float_type,
+    is_float,
+    is_key,
+    pytree,
+    static,
+)
 from jaxmc.distributions.base import Distribution
 from jaxmc.distributions.elementary import Normal
 from jaxmc.distributions.gamma import Dirichlet, StudentT
 from jaxmc.distributions.multivariate import MultivariateNormal, MultivariateStudentT
-from jaxmc.distributions.wishart import InverseWishart, Wishart
+from jaxmc.distributions.wishart import InverseWishart, Wishart, determinant_rounding
 from jaxmc.random.noise import Noise
 
 KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
@@ -87,6 +97,12 @@ class Law:
         """Whether moving one entry of a draw could take it to the end of the support."""
         return self.family not in _EDGELESS
 
+    def rounding(self, value: PyTree) -> jax.Array:
+        """For each chain, an error that any formula for the log-density has at `value`, though not at points nearby."""
+        if self.family in (Wishart, InverseWishart):
+            return determinant_rounding(value)
+        return jnp.zeros(count_chains(value))
+
     def draw(self, noise: Noise, given: PyTree = None, index: tuple[Any, ...] = ()) -> tuple[PyTree, jax.Array]:
         """A draw for each chain, and whether it is sound."""
         if self.family is None:
@@ -106,7 +122,9 @@ class Law:
     def log_prob_of_one(self, value: PyTree, given: PyTree = None, *index: Any) -> jax.Array:
         """With no axis of chains."""
         if self.density is None:
-            raise TypeError(f"{self.name} has no log_prob, which coupling, tempering and a colouring need. Give it one.")
+            raise TypeError(
+                f"{self.name} has no log_prob, which coupling, tempering and a colouring need. Give it one."
+            )
         return self.density(value, given, *index)
 
 

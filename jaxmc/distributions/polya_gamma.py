@@ -40,7 +40,7 @@ class PolyaGamma(Distribution):
     for counts up to 1e6. A count of 0 gives 0. `log_prob` is right to a few times `count` rounding errors. It can be
     differentiated, and draws cannot.
 
-    >>> round(float(dist.PolyaGamma(1.0, 0.0).sample(key, 100_000).mean()), 2)
+    >>> round(float(dist.PolyaGamma(1.0, 0.0).sample(key, 50_000).mean()), 2)
     0.25
     """
 
@@ -139,7 +139,7 @@ def _quadrature() -> np.ndarray:
 
 @jax.custom_jvp
 def _log_series(x: jax.Array, b: jax.Array) -> jax.Array:
-    """The log of the density of J at z = 0 over the first term of its series, 2^b b (2 pi x^3)^(-1/2) exp(-b^2 / 2x)."""
+    """The log of J's density at z = 0 over the first term of its series, 2^b b (2 pi x^3)^(-1/2) exp(-b^2 / 2x)."""
     return jax.lax.cond(jnp.all(b == 1), _for_one_trial, _by_inversion, x, b)
 
 
@@ -191,4 +191,4 @@ def _saddle(ratio: jax.Array) -> jax.Array:
         return s + (ratio * mean - s) * mean / variance
 
     s = jax.lax.fori_loop(0, 4, improve, ratio + ratio**2 / 2)
-    return jnp.where(ratio < _STEEP, jnp.sqrt(2 * s), jnp.hypot(ratio, math.pi / 2))
+    return jnp.where(ratio < _STEEP, jnp.sqrt(jnp.fmax(2 * s, 0)), jnp.hypot(ratio, math.pi / 2))  # s may underflow

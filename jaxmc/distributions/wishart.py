@@ -88,6 +88,13 @@ class InverseWishart(_OfMatrices):
         return _if_definite(x, factor, inside)
 
 
+def determinant_rounding(x: jax.Array) -> jax.Array:
+    """For each chain, about the most that rounding can change (p + 1) log det(x): much, if x is nearly singular."""
+    x, size = chains_first(x), x.shape[-2]
+    inverse = solve(cholesky(x), jnp.eye(size, dtype=x.dtype) * jnp.sqrt(diagonal(x))[..., None])
+    return 8 * (size + 1) * jnp.finfo(x.dtype).eps * jnp.sum(inverse**2, tuple(range(1, x.ndim)))
+
+
 def _bartlett(noise: Noise, df: jax.Array, size: int) -> jax.Array:
     """The matrix A, with the chains first."""
     x, boost = standard_gamma(noise, (df[..., None, :] - np.arange(size, dtype=df.dtype)[:, None]) / 2)

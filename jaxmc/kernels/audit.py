@@ -30,15 +30,15 @@ def disagrees(noise: Noise, law: Law, target: Target, value: PyTree) -> jax.Arra
         line = [a + t * (b - a) for t in _NEAR + _FAR] if is_float(a) else [a] * len(_NEAR) + [b, 1 - a, 0 - a]
         return jnp.stack([x.astype(a.dtype) for x in (a, *line, present)])
 
-    def evaluate(point: tuple[PyTree, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def evaluate(point: tuple[PyTree, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
         def nudge(x: jax.Array) -> jax.Array:
             return (x * (1 + point[1] * jnp.finfo(x.dtype).eps)).astype(x.dtype) if is_float(x) else x
 
         nudged = dataclasses.replace(target, context=jax.tree.map(nudge, target.context))
-        return nudged.logdensity(point[0]), law.log_prob(point[0], *given)
+        return nudged.logdensity(point[0]), law.log_prob(point[0], *given), law.rounding(point[0])
 
     nudges = jnp.array([0, *_NUDGES, *[0] * (len(_FAR) + 1)])
-    joint, own = jax.lax.map(evaluate, (jax.tree.map(points, draws, value), nudges))
+    joint, own, known = jax.lax.map(evaluate, (jax.tree.map(points, draws, value), nudges))
     change, near = joint - joint[0], slice(1, 1 + len(_NEAR))
     gap = jnp.abs(change - (own - own[0]))
     eps = max(jnp.finfo(x.dtype).eps for x in (joint, own, *filter(is_float, jax.tree.leaves(given[0]))))
@@ -46,7 +46,7 @@ def disagrees(noise: Noise, law: Law, target: Target, value: PyTree) -> jax.Arra
     rounding += 8 * eps * (jnp.abs(joint) + jnp.abs(joint[0]) + jnp.abs(own)) + eps**0.45 * (1 + jnp.abs(change))
     if not floating:  # with no floats to nudge, terms that cancel go unseen
         rounding += eps**0.25
-    wrong = jnp.any(jnp.isfinite(gap) & (gap > rounding), 0)
+    wrong = jnp.any(jnp.isfinite(gap) & (gap > rounding + known + known[0]), 0)
     # The joint must allow the conditional's draws, and the conditional the present value.
-    wrong |= jnp.isfinite(joint[-1]) & (~(joint[0] > -jnp.inf) | (own[-1] == -jnp.inf))
+    wrong |= jnp.isfinite(joint[-1]) & ((~(joint[0] > -jnp.inf) & (known[0] < 1)) | (own[-1] == -jnp.inf))
     return jnp.sum(wrong & sound.all(0)) >= 2

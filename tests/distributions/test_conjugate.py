@@ -52,7 +52,7 @@ def test_binomial(dtype):
         np.testing.assert_allclose(found[50:, i], oracle.logpmf(rare(points[50:, i])), 1e-5, 1e-5)
 
 
-@pytest.mark.usefixtures("unoptimised")
+@pytest.mark.exhaustive
 def test_the_binomial_score():
     logits, k = np.float32([0, -2, 3, 200, -200, np.inf]), np.int32([4, 0, 30, 28, 3, 30])
     found, score = jax.jit(jax.vmap(jax.value_and_grad(lambda x, k: dist.Binomial(30, logits=x).log_prob(k))))(
@@ -94,7 +94,10 @@ def polya_gamma_series(x, b, tilt):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_polya_gamma_density(dtype):
     grid = np.meshgrid([1e-3, 0.5, 1, 3.7, 40], [1e-4, 0.01, 0.03, 0.075, 0.085, 0.25, 0.7], [0, 2, -1e3])
-    for b, share, tilt in (grid, np.broadcast_arrays(1, *grid[1:])):  # counts that are all 1 have a formula of their own
+    for b, share, tilt in (
+        grid,
+        np.broadcast_arrays(1, *grid[1:]),
+    ):  # counts that are all 1 have a formula of their own
         x, b, tilt = (np.asarray(a, dtype) for a in ((b + 1) * share, b, tilt))
         with strictly(dtype):
             found = np.asarray(dist.PolyaGamma(b, tilt).log_prob(x))
@@ -117,7 +120,7 @@ SIZES = [2, *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (1, 6
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize("inverse", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_wishart(inverse, size, dtype):
     dfs, scale = np.array([size - 1 + 2.0**-10, size - 0.5, size + 3.5, 1e5], dtype), some_matrix(size)
     family, oracle = (dist.InverseWishart, stats.invwishart) if inverse else (dist.Wishart, stats.wishart)
@@ -167,8 +170,8 @@ PATHWISE = {  # a statistic of a draw, and the derivative of its mean at 1
 }
 
 
-@pytest.mark.usefixtures("unoptimised")
-@pytest.mark.parametrize("name", cases(PATHWISE, exhaustive=["inverse wishart", "precision"]))
+@pytest.mark.parametrize("name", PATHWISE)
+@pytest.mark.exhaustive
 def test_pathwise_derivatives(name):
     statistic, exact = PATHWISE[name]
     assert_mean(jax.jit(jax.vmap(jax.grad(statistic), (None, 0)))(1.0, jax.random.split(key(), 20_000)), exact)

@@ -10,7 +10,7 @@ from jax.scipy.special import gammaln
 
 import jaxmc
 from jaxmc import distributions as dist
-from tests.helpers import assert_covers, assert_same, cases, key, normal, short
+from tests.helpers import assert_covers, assert_same, key, normal, short
 
 pytestmark = pytest.mark.usefixtures("no_search_for_modes")
 Y = np.random.default_rng(0).normal(size=(30, 2)) @ [[1, 0.8], [0, 0.5]] + [1, -2]
@@ -78,7 +78,8 @@ def negative_binomial_model():
 MODELS = {f.__name__: f for f in (precision_model, covariance_model, beta_binomial_model, negative_binomial_model)}
 
 
-@pytest.mark.parametrize("name", cases(MODELS, exhaustive=[*MODELS][1:]))
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.exhaustive
 def test_right_blocks_pass_and_a_parameter_that_is_off_by_one_is_refused(name):
     logdensity, init, blocks, right, exact = MODELS[name]()
     kernel = jaxmc.gibbs({block: jaxmc.conditional(fn) for block, fn in blocks.items()})
@@ -86,6 +87,21 @@ def test_right_blocks_pass_and_a_parameter_that_is_off_by_one_is_refused(name):
     assert_covers(run.expectation(lambda p: p["x"]), exact, 0.01 * np.abs(exact).max())
     with pytest.raises(ValueError, match=f"conditional of .*'{next(iter(blocks))}'"):
         jaxmc.sample(key(), logdensity, init, kernel, args=(right - 1,))
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_nearly_singular_draws_pass_the_checks_and_a_wrong_df_does_not():
+    def run(df, used):
+        kernel = jaxmc.conditional(lambda x, df, used: dist.Wishart(used, jnp.eye(2)))
+        return short(key(), logdensity, jnp.eye(2), kernel, args=(df, used), num_chains=16)
+
+    def logdensity(x, df, used):
+        return (df - 3) / 2 * jnp.linalg.slogdet(x)[1] - jnp.trace(x) / 2
+
+    for df in 1.05, 1.2, 40.0:
+        run(df, df)
+        with pytest.raises(ValueError, match="does not match the joint"):
+            run(df, df + 1)
 
 
 @dataclasses.dataclass
