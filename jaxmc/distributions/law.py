@@ -106,8 +106,7 @@ class Law:
     def draw(self, noise: Noise, given: PyTree = None, index: tuple[Any, ...] = ()) -> tuple[PyTree, jax.Array]:
         """A draw for each chain, and whether it is sound."""
         if self.family is None:
-            keys = jnp.stack(noise.words())
-            drawn, valid = jax.vmap(lambda key, x: self.source(key, x, *index), -1, -1)(keys, given), True
+            drawn, valid = self.source.over_chains(noise.word((2,)), given, index, shared=(2,)), True
         else:
             unused = jnp.zeros((2, 1 if given is None else noise.num_chains), jnp.uint32)
             parameters, valid = self.source.over_chains(unused, given, index, shared=(2,))
@@ -116,15 +115,16 @@ class Law:
         return value, sound & valid
 
     def log_prob(self, value: PyTree, given: PyTree = None, index: tuple[Any, ...] = ()) -> jax.Array:
-        return jax.vmap(lambda x, y: self.log_prob_of_one(x, y, *index), -1)(value, given)
+        return self._density().over_chains(value, given, index, shared=(2,))
 
     def log_prob_of_one(self, value: PyTree, given: PyTree = None, *index: Any) -> jax.Array:
         """With no axis of chains."""
+        return self._density()(value, given, *index)
+
+    def _density(self) -> Traced:
         if self.density is None:
-            raise TypeError(
-                f"{self.name} has no log_prob, which coupling, tempering and a colouring need. Give it one."
-            )
-        return self.density(value, given, *index)
+            raise TypeError(f"{self.name} has no log_prob, which coupling and tempering need. Give it one.")
+        return self.density
 
 
 def as_key(words: jax.Array) -> jax.Array:

@@ -58,7 +58,7 @@ class Trial(NamedTuple):
 
 def audit_sweep(sweep: Any, noise: Noise, target: Target, value: jax.Array) -> Faults:
     """Of a bound `Coordinatewise`."""
-    has_terms, cache = sweep.local is not None or _law(sweep) is not None, sweep.build_cache(target, value)
+    has_terms, cache = sweep.local is not None or isinstance(sweep.kernel, Conditional), sweep.build_cache(target, value)
     checked = has_terms and (sweep.local is not None or (sweep.kernel.check and sweep.size > _SINGLY))
     summed, coloured = checked and target.joint is not None, has_terms and sweep.moves_classes(target)
 
@@ -84,16 +84,19 @@ def audit_sweep(sweep: Any, noise: Noise, target: Target, value: jax.Array) -> F
     return faults | {message.format(sweep.where): flag for message, flag in found.items()}
 
 
-def _law(sweep: Any) -> Any:
-    """The sweep's conditional distribution, if it has one with a density."""
-    return sweep.kernel.law if isinstance(sweep.kernel, Conditional) and sweep.kernel.law.density else None
-
-
 def _terms(sweep: Any, entry: Target, value: jax.Array) -> jax.Array:
-    """The log-density as a function of one entry, up to a constant, as the user gave it."""
+    """The log-density as a function of one entry, up to a constant, as the user gave it.
+
+    For a conditional with no density it is a draw from fixed noise, which shows as well what that depends on.
+    """
     if sweep.local is not None:
         return entry.logdensity(value)
-    return jnp.zeros(value.shape[-1]) if _law(sweep) is None else _law(sweep).log_prob(value, *entry.given(value))
+    if not isinstance(sweep.kernel, Conditional):
+        return jnp.zeros(value.shape[-1])
+    if sweep.kernel.law.density is not None:
+        return sweep.kernel.law.log_prob(value, *entry.given(value))
+    drawn, _ = sweep.kernel.law.draw(Noise.of(jnp.zeros(2, jnp.uint32), value.shape[-1]), *entry.given(value))
+    return drawn.reshape(-1, value.shape[-1]).sum(0, entry.space.dtype)
 
 
 def _try(sweep: Any, noise: Noise, target: Target, value: jax.Array, hot: np.ndarray) -> Trial:

@@ -1,6 +1,7 @@
 """Sweeps with local terms and caches: what is refused, what is tuned, and that a step copies no large array."""
 
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -176,3 +177,14 @@ BAD = {
 def test_bad_input_is_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         jaxmc.sample(key(), jnp.sum, jnp.zeros((3, 2)), BAD[message]())
+
+
+@pytest.mark.exhaustive
+def test_a_colouring_is_checked_for_a_conditional_with_no_density():
+    def draw(x, i):
+        return types.SimpleNamespace(sample=lambda key: 0.4 * (x[i - 1] + x[(i + 1) % SIZE]) + jax.random.normal(key))
+
+    kernel = jaxmc.conditional(draw, check=False)
+    assert not audit(*bound(jaxmc.chromatic(kernel, PARITY), ring, START), BITS)
+    with pytest.raises(ValueError, match="colouring"):
+        audit(*bound(jaxmc.chromatic(kernel, 0 * PARITY), ring, START), BITS)
