@@ -14,6 +14,7 @@ SECTIONS = [
     "default",
     "hierarchical",
     "modes",
+    "tempering",
     "hard",
     "independent",
     "calibration",

@@ -27,6 +27,7 @@ from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, continuous_leaves
 from jaxmc.kernels.combinator import innermost
 from jaxmc.kernels.hmc import hmc
+from jaxmc.kernels.reference import Reference
 from jaxmc.random.noise import Noise, seed
 from jaxmc.tuning.schedule import Phase
 
@@ -122,7 +123,10 @@ def _run(problem: Problem, kernel: Kernel, key_bits: jax.Array, count: int) -> A
 
     def move(stage: _Stage) -> tuple[Kernel, PyTree]:
         """The first stage only tunes the kernel, on copies of the prior draws."""
-        target, trial = problem.model.target().towards(problem.law.log_prob, stage.beta), stage.number == 0
+        target, trial = (
+            problem.model.target().towards(Reference(problem.law).heat(space, stage.beta)),
+            stage.number == 0,
+        )
         before = _standardized(monitored.rows(stage.particles, jnp.zeros(count))[:-1])
 
         def step(carry: Any) -> Any:

@@ -145,6 +145,7 @@ def _outline(kernel: Any) -> str:
     fields = {f.name: getattr(kernel, f.name) for f in dataclasses.fields(kernel)}
     plain = {name: sorted(x) if isinstance(x, frozenset) else x for name, x in fields.items()}
     settings = [plain[name] for name in _OUTLINED if name in plain] + [x for x in fields.values() if type(x) is float]
+    settings += ["keep_rungs"] * fields.get("keep_rungs", False)
     children = kernel.children if isinstance(kernel, Combinator) else ()
     return f"{class_name(kernel)}({_digest([repr(settings)])[:16]}{''.join(map(_outline, children))})"
 

@@ -28,14 +28,16 @@ _FIELDS: dict[str, dict[str, str]] = {
     "BurnIn": {"segment": ".clock"} | _same("over", "capped", "stalled", "disagreements"),
     "Finding": _same("found", "value", "row"),
     "Segment": _same("stream", "origin", "step", "draws", "thin", "stride"),
-    "Chains": _same("state", "counts", "monitor", "moments"),
+    "Chains": _same("state", "counts", "monitor", "moments", "tally"),
+    "Tally": _same("monitor", "bridges", "moments"),
+    "Bridges": _same("shifts", "drawing", "counts", "sums"),
     "Info": _same("acceptance_probability", "accepted", "events", "parts", "evidence"),
     "Monitor": _same("centre", "scale", "counts", "means", "squares", "beyond"),
     "RunningMoments": _same("counts", "mean", "squares"),
     "Sum": _same("total", "lost"),
     # The kernels' states
     "Point": _same("coordinates", "logdensity", "gradient", "own"),
-    "Rungs": _same("values", "rising", "heated", "parity"),
+    "Rungs": _same("values", "rising", "heated", "parity", "excess"),
     # The kernels
     "Adaptive": _same("step_size", "metric", "tuner", "latents", "blocked"),
     "Hamiltonian": _same("target_acceptance"),
@@ -55,6 +57,7 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Cycle": _same("kernels"),
     "Mixture": _same("weights"),
     "ParallelTempering": _same("betas", "reference"),
+    "FixedTempering": _same("age"),
     "Reference": _same("prior", "loc", "scale"),
     "Bounded": _same("lower", "upper"),
     # Tuning
@@ -81,6 +84,10 @@ _EVENTS = {
 # The ends of the names that files from 0.4.0 lack. Those arrays start from zero.
 ADDED: tuple[str, ...] = ".blocked", "['_shortened']", "['_high']", "['_rough_when_high']", "['rough']"
 ADDED += ".earlier", ".schedule.origin", ".stalled", ".disagreements"
+ADDED += ".state.excess", ".bridges.shifts", ".bridges.drawing", ".bridges.counts", ".sums.total", ".sums.lost"
+ADDED += tuple(
+    f".tally.monitor.{x}" for x in ("centre", "scale", "counts", "means[0]", "means[1]", "squares", "beyond")
+)
 # The classes by whose names a run's identity describes its kernel and its constraints.
 _CLASSES = {
     name: name
@@ -88,7 +95,7 @@ _CLASSES = {
         ("RandomWalk", "MALA", "HMC", "NUTS", "Slice", "EllipticalSlice", "Ensemble", "Metropolis"),
         ("MetropolisHastings", "Conditional", "Enumeration", "Block", "Gibbs", "RandomScan", "Mixture"),
         ("Coordinatewise", "Chromatic", "ParallelTempering", "Bounded", "Simplex", "Ordered", "CorrCholesky"),
-        ("JumpingHamiltonian", "JumpingTempering"),
+        ("JumpingHamiltonian", "JumpingTempering", "FixedTempering"),
     )
     for name in names
 } | {"AroundZero": "Bounded"}

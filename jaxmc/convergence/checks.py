@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.convergence import statistics
-from jaxmc.convergence.evidence import BurnInEnd, Events, LastDraw, Mixing, Resumption, Returns, Tuning
+from jaxmc.convergence.evidence import BurnInEnd, Events, Ladder, LastDraw, Mixing, Resumption, Returns, Tuning
 from jaxmc.convergence.findings import Checks, Finding, Kind
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.space import Space
@@ -394,6 +394,39 @@ def round_trips(events: Events) -> Finding:
     return Finding.of(events.rate("_never_hot") > 0.02, events.rate("_never_hot"))
 
 
+def _unsettled_rungs(mixing: Mixing) -> Finding:
+    """Its value is the R-hat of chains that disagree, and otherwise 1."""
+    xp, apart, row = namespace(mixing.monitor), groups(mixing) or chains(mixing), 0
+    findings = drift(mixing), apart, not_finite(mixing)
+    for finding in findings:
+        row = xp.where(finding.found, finding.row, row)
+    return Finding.of(
+        xp.stack([finding.found for finding in findings]).any(), xp.where(apart.found, apart.value, 1), row
+    )
+
+
+@check(
+    Ladder,
+    "The ladder has not converged: chains drift or disagree on {where}. If the hottest rung cannot cross between "
+    "modes, add smaller betas, and if swaps are rare, put them closer. If it is improper, drop it, or give prior=. "
+    "Otherwise raise num_warmup, or num_draws.",
+    Kind.UNSETTLED,
+    counts="rung",
+)
+def rungs(ladder: Ladder) -> Finding | None:
+    return _unsettled_rungs(ladder.mixing) if ladder.rungs_matter else None
+
+
+@check(
+    Events,
+    "A hot rung had no valid draw: the power of a conditional is improper at that beta. Drop the smallest betas, or "
+    "give prior=.",
+    Kind.HOPELESS,
+)
+def improper_rung(events: Events) -> Finding | None:
+    return Finding.of(events.total("_hot_invalid") > 0) if "_hot_invalid" in events.by_chain else None
+
+
 @check(BurnInEnd, "Burn-in reached its cap of {value:.0f} steps before the chains agreed on {where}. " + _MODES)
 def burn_in(end: BurnInEnd) -> Finding:
     return Finding.of(end.capped & ~end.stalled, end.steps, end.row)
@@ -434,6 +467,11 @@ def divergent(events: Events) -> Finding:
 @check(Events, "Tempering made {value:.2g} round trips in each chain.", Kind.NOTE)
 def trips(events: Events) -> Finding:
     return Finding.of("_round_trip" in events.by_chain, events.total("_round_trip") / events.num_chains)
+
+
+@check(Ladder, "Chains drift or disagree on {where}, so run.rungs is unreliable.", Kind.NOTE, counts="rung")
+def hot_rungs(ladder: Ladder) -> Finding | None:
+    return None if ladder.rungs_matter else _unsettled_rungs(ladder.mixing)
 
 
 @check(Events, "Too few jumps back the modes' weights: ignore them. What is recorded is judged by itself.", Kind.NOTE)

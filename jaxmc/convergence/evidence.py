@@ -63,6 +63,14 @@ class Mixing:
 
 
 @dataclasses.dataclass(frozen=True)
+class Ladder:
+    """The monitor of all rungs of a tempered run."""
+
+    mixing: Mixing
+    rungs_matter: bool  # whether they are results, and not only a way between modes
+
+
+@dataclasses.dataclass(frozen=True)
 class Events:
     """Each chain's totals over `steps` transitions."""
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxmc._backend.settings import callers_promotion
 from jaxmc._backend.tracers import platform
+from jaxmc.core.heat import Heat, tempered
 from jaxmc.core.space import Part, Space
 from jaxmc.core.tiles import Tiling
 from jaxmc.core.traced import Traced, trace
@@ -41,11 +42,16 @@ class Target:
     embed: Callable[[PyTree, PyTree], PyTree] = lambda value, context: value
     context: PyTree = None
     entry: tuple[PyTree, Any] | None = None  # in a sweep: the whole position, and the index being updated
-    tempered: bool = False
+    heat: Heat | None = None  # if it is tempered. `joint` then is too, but `local` is the user's.
     may_raise: bool = False  # at extreme values, as a solver does that reports its failures
     box: tuple[jax.Array, jax.Array] | None = None  # of coordinates, outside which it is zero and is never evaluated
     without_data: Callable[[PyTree], jax.Array] | None = None  # `joint`, less any sums over rows of data
     local: Callable[[PyTree, PyTree], jax.Array] | None = None  # of (value, context): the terms that involve the value
+
+    @property
+    def heat_is_local(self) -> bool:
+        """Whether tempering, if there is any, adds to an entry's local terms nothing that involves other entries."""
+        return self.heat is None or self.heat.is_local
 
     def logdensity(self, value: PyTree) -> jax.Array:
         """A number for each chain, from constrained values: -inf outside the constraints."""
@@ -81,6 +87,10 @@ class Target:
             lambda part, context: fn(dataclasses.replace(self, context=context), part), coordinates, self.context
         )
 
+    def reference(self, value: PyTree) -> Any:
+        """Of a tempered target: the log-density that it tends to, up to terms that do not involve `value`."""
+        return self._reference(value, self.context)
+
     def given(self, value: PyTree) -> tuple[PyTree, tuple[Any, ...]]:
         """What a conditional is a function of: the whole position, and in a sweep the index."""
         if self.entry is None:
@@ -88,14 +98,17 @@ class Target:
         # A conditional has no use for its own entry, and writing that back would copy the array.
         return self.entry[0], self.entry[1:]
 
-    def within(self, space: Space, rest: PyTree, insert: Callable[[PyTree, PyTree], PyTree]) -> "Target":
+    def within(
+        self, space: Space, rest: PyTree, insert: Callable[[PyTree, PyTree], PyTree], heat: Heat | None
+    ) -> "Target":
         """The conditional of a smaller variable, which `insert(rest, value)` puts back into this one."""
 
         def outer(fn: Any) -> Any:
             return fn and (lambda value, context: fn(insert(context[1], value), context[0]))
 
-        context = self.context, rest
-        return dataclasses.replace(self, space=space, embed=outer(self.embed), local=outer(self.local), context=context)
+        return dataclasses.replace(
+            self, space=space, embed=outer(self.embed), local=outer(self.local), context=(self.context, rest), heat=heat
+        )
 
     def at(self, space: Space, array: jax.Array, index: Any, cache: PyTree = None, local: Any = None) -> "Target":
         """The conditional of `array[index]`. If given, `local(position, index, value)` takes the joint's place."""
@@ -104,7 +117,8 @@ class Target:
             outer, (array, cache) = context
             return self.embed(array, outer) if cache is None else Cached(self.embed(array, outer), cache)
 
-        inner = self.within(space, (array, cache), lambda rest, value: rest[0].at[index].set(value))
+        heat = self.heat and self.heat.of_entry(index)
+        inner = self.within(space, (array, cache), lambda rest, value: rest[0].at[index].set(value), heat)
         inner = dataclasses.replace(inner, entry=(position(inner.context), index))
         if local is None:
             return inner
@@ -115,24 +129,28 @@ class Target:
         )
 
     def block(self, part: Part, value: PyTree) -> "Target":
-        return self.within(part.space, value, part.set)
+        return self.within(part.space, value, part.set, self.heat and self.heat.of_leaves(part.members))
 
     def of_chains(self, select: Callable[[PyTree], PyTree]) -> "Target":
         """The target of the chains that `select` takes from any tree."""
         return dataclasses.replace(self, context=select(self.context))
 
-    def towards(self, reference: Callable[[PyTree], jax.Array], beta: jax.Array) -> "Target":
+    def towards(self, heat: Heat) -> "Target":
         """The density proportional to reference^(1 - beta) * joint^beta, on the support of the joint."""
 
         def joint(position: PyTree) -> jax.Array:
-            cold, hot = self._joint(position, None), reference(position)
-            return jnp.where(jnp.isfinite(cold), beta * cold + (1 - beta) * hot, cold)
+            return tempered(heat.beta, self._joint(position, None), heat.reference(position))
 
-        return dataclasses.replace(self, joint=joint, without_data=None, tempered=True)
+        return dataclasses.replace(self, joint=joint, without_data=None, heat=heat)
+
+    def _reference(self, value: PyTree, context: PyTree) -> Any:
+        assert self.heat is not None
+        return self.heat.terms(self.space, value, lambda value: self.embed(value, context))
 
     def _joint(self, value: PyTree, context: PyTree) -> jax.Array:
         if self.local is not None:
-            return self.local(value, context)
+            terms = self.local(value, context)
+            return terms if self.heat is None else tempered(self.heat.beta, terms, self._reference(value, context))
         assert self.joint is not None
         return self.joint(self.embed(value, context))
 

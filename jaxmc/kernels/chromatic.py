@@ -79,7 +79,7 @@ class Chromatic(Coordinatewise):
         return bound
 
     def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
-        if not isinstance(self.kernel, Conditional) or targets[0].tempered:
+        if not isinstance(self.kernel, Conditional) or not self.kernel.is_local(targets[0]):
             return super().move(noise, targets, values)
         invalid = jnp.zeros(noise.num_chains, bool)
         for entries in self.classes:

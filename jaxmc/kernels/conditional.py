@@ -4,9 +4,13 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
+from jaxmc.core.heat import tempered
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, is_float, pytree, static, where
+from jaxmc.distributions.powers import has_powers, power
+from jaxmc.kernels.accept import accept
 from jaxmc.kernels.audit import disagrees
 from jaxmc.kernels.base import Kernel, Setting, Targets, Traits, Values
 from jaxmc.kernels.combinator import Stateless
@@ -14,6 +18,8 @@ from jaxmc.kernels.info import Info
 from jaxmc.kernels.metropolis import decide
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
 from jaxmc.random.noise import Noise
+
+_LEAST_POWER = 1e-4  # of a conditional that is a proposal: a normal is then 100 times as wide
 
 
 def conditional(fn: Callable[..., Any], *, collapsed: bool = False, check: bool = True) -> Kernel:
@@ -45,16 +51,47 @@ class Conditional(Stateless):
         return self._with(law=bind_law(self.law, setting.given, setting, "conditional"), name=setting.name)
 
     def move(self, noise: Noise, targets: Targets, values: Values) -> tuple[Values, Info]:
+        if targets[0].heat is not None:
+            value, info = self._move_tempered(noise, *targets, *values)
+            return (value,), info
         givens = [target.given(value) for target, value in zip(targets, values, strict=True)]
         draws = draw_together(noise, self.law, givens, common=not any(map(is_float, jax.tree.leaves(values))))
-        if targets[0].tempered:  # the conditional is then only a proposal
-            (target,), (old,), (given,), ((new, sound),) = targets, values, givens, draws
-            log_hastings = self.law.log_prob(old, *target.given(new)) - self.law.log_prob(new, *given)
-            state, info = decide(noise, target, (old, target.logdensity(old)), (new, sound, log_hastings))
-            return state[:1], info
         sounds = [sound & targets[0].space.contains(new) for new, sound in draws]
         moved = tuple(where(sound, new, old) for sound, (new, _), old in zip(sounds, draws, values, strict=True))
         return moved, Info.certain(noise.num_chains, {"invalid": ~(sounds[0] & sounds[-1])})
+
+    def is_local(self, target: Target) -> bool:
+        """Whether an entry's update needs no more than its own conditional."""
+        return target.heat_is_local and not (self.collapsed and target.heat is not None)
+
+    def _move_tempered(self, noise: Noise, target: Target, old: PyTree) -> tuple[PyTree, Info]:
+        """A step on c^beta r^(1 - beta), for the conditional c and the reference r.
+
+        If r is flat and the family has powers, that is an exact draw. Otherwise c^gamma is a proposal, with gamma
+        drawn from between beta and 1: the conditional is too narrow, and c^beta lacks the weight of the reference.
+        """
+        assert target.heat is not None
+        law, beta, given = self.law, target.heat.beta, target.given(old)
+        if law.density is None:
+            raise TypeError(f"The conditional of {self.name} has no log_prob, which tempering needs. Give it one.")
+        if self.collapsed:  # which is not a term of the joint
+            new, sound = law.draw(noise, *given)
+            log_hastings = law.log_prob(old, *target.given(new)) - law.log_prob(new, *given)
+            (value, _), info = decide(noise, target, (old, target.logdensity(old)), (new, sound, log_hastings))
+            return value, info.with_events(invalid=False)
+        if has_powers(law) and target.heat.is_flat:
+            new, sound = power(law, beta).draw(noise, *given)
+            kept = sound & target.space.contains(new)  # a power may reach past a bound that the conditional never does
+            return where(kept, new, old), Info.certain(noise.num_chains, {"invalid": ~jnp.where(beta < 1, sound, kept)})
+        gamma: Any = jnp.maximum(beta, _LEAST_POWER) ** noise["power"].uniform((), beta.dtype) if has_powers(law) else 1
+        new, sound = (power(law, gamma) if has_powers(law) else law).draw(noise, *given)
+
+        def log_weight(value: PyTree) -> jax.Array:
+            return tempered(beta - gamma, law.log_prob(value, *given), 0) + (1 - beta) * target.reference(value)
+
+        proposed = jnp.where(sound, target.space.restrict(new, log_weight(new)), jnp.nan)
+        value, info = accept(noise, old, new, proposed, proposed - log_weight(old))
+        return value, info.with_events(invalid=~sound & (beta == 1))
 
     def audit(self, noise: Noise, target: Target, value: PyTree) -> dict[str, jax.Array]:
         if target.joint is None or not self.check:

@@ -167,7 +167,7 @@ class JumpingTempering(Jumping):
 
     def _place(self, target: Target, state: Any, point: Point, moved: jax.Array) -> Any:
         value = where(moved, target.space.constrain(point.coordinates)[0], self.read(target, state))
-        return self.restart(target, value, state)
+        return state.with_cold(value)
 
     def _move_locally(self, noise: Noise, target: Target, chain: Labelled) -> tuple[Any, Info]:
         state, info = self.kernel.advance(noise, target, chain.state)

@@ -29,7 +29,7 @@ def buffer_shape(job: Job, chains: int, num_draws: int) -> tuple[int, int]:
 
     Rows that are an odd number of cache lines long do not evict each other when they are read across.
     """
-    capacity = min(max(_BUFFERED // (job.layout.size * chains), min(num_draws, 8)), 2**14)
+    capacity = min(max(_BUFFERED // (job.layout.size * job.kept_rungs * chains), min(num_draws, 8)), 2**14)
     return capacity, chains | VECTOR if job.plan.mesh is None and chains > VECTOR else chains
 
 
@@ -37,7 +37,7 @@ class HostDraws:
     """A `(chain, draw, entry)` NumPy array for each dtype. NumPy asks for huge pages, which XLA does not."""
 
     def __init__(self, job: Job, num_draws: int) -> None:
-        self._mesh, sizes = job.plan.mesh, job.layout.pack_sizes.items()
+        self._mesh, sizes = job.plan.mesh, job.pack_sizes
         self.packs = [aligned_empty((job.plan.padded_chains, num_draws, size), dtype) for dtype, size in sizes]
 
     @staticmethod

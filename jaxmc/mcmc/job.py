@@ -79,6 +79,17 @@ class Job:
     record: Traced | None
     plan: Plan = static()
     streaming: bool = static()  # only moments are kept
+    ladder: Any = None  # in a tempered run, the kernel as it was bound, without the one that it wraps
+
+    @property
+    def kept_rungs(self) -> int:
+        return self.ladder.size if self.ladder is not None and self.ladder.keep_rungs else 1
+
+    @property
+    def pack_sizes(self) -> list[tuple[Any, int]]:
+        """The dtype and size of each pack of a draw: those of `layout`, and then those of any hot rungs together."""
+        sizes, hot = list(self.layout.pack_sizes.items()), self.kept_rungs - 1
+        return sizes + [(dtype, hot * size) for dtype, size in sizes if hot]
 
     @property
     def layout(self) -> Layout:

@@ -17,6 +17,7 @@ from jaxmc.core.tree import count_chains, pytree
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
 from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.ladder import Tally, hot_packs
 from jaxmc.mcmc.sharding import shard_chains
 from jaxmc.mcmc.storage import DrawBuffer, RunningMoments
 from jaxmc.random.noise import Noise
@@ -68,6 +69,7 @@ class Chains:
     counts: Info
     monitor: Monitor
     moments: RunningMoments | None
+    tally: Tally | None  # of a tempered run's rungs
 
 
 @compiled()
@@ -96,13 +98,14 @@ def allocate(
     moments, buffer = (
         (RunningMoments.empty(job, count), None) if job.streaming else (None, DrawBuffer.empty(job, *buffer_shape))
     )
-    return shard_chains((Chains(state, counts, monitor, moments), buffer), job.plan.mesh)
+    tally = job.ladder and Tally.empty(job, state)
+    return shard_chains((Chains(state, counts, monitor, moments, tally), buffer), job.plan.mesh)
 
 
 @compiled(donate=(2, 3))
 def advance(
     job: Job,
-    kernel: Kernel,
+    kernel: Any,
     chains: Chains,
     buffer: DrawBuffer | None,
     key_bits: jax.Array,
@@ -120,7 +123,8 @@ def advance(
 
     def reset(chains: Chains) -> Chains:
         monitor = Monitor.empty(count, chains.monitor.centre, chains.monitor.scale)
-        return dataclasses.replace(chains, counts=jax.tree.map(jnp.zeros_like, chains.counts), monitor=monitor)
+        counts, tally = jax.tree.map(jnp.zeros_like, chains.counts), chains.tally and chains.tally.reset()
+        return dataclasses.replace(chains, counts=counts, monitor=monitor, tally=tally)
 
     def step(number: jax.Array, carry: tuple[Any, Info]) -> tuple[Any, Info]:
         state, counts = carry
@@ -128,25 +132,31 @@ def advance(
         return state, jax.tree.map(jnp.add, counts, new)
 
     def to_draw(index: Any, span: _Span, whole: Any, carry: Any) -> Any:
-        state, counts, store = carry
+        state, counts, store, tally = carry
         state, counts = span.each_step(step, (state, counts))
         if store is not None:
-            store = store.add(job, job.output(kernel.read(target, state)), index, segment.draws, whole)
-        return shard_chains((state, counts, store), mesh)
+            output = job.output(kernel.read(target, state))
+            if job.streaming:
+                store = store.add(job, output, index, segment.draws, whole)
+            else:
+                store = store.add(job.layout.pack(output) + hot_packs(job, state), index)
+        tally = tally and tally.add(job, kernel.betas, state, segment.stream == DRAWS, index, segment.draws, whole)
+        return shard_chains((state, counts, store, tally), mesh)
 
     def to_observation(index: Any, span: _Span, whole: Any, carry: Any) -> Any:
-        state, counts, monitor, store = carry
-        state, counts, store = span.each_piece(segment.thin, to_draw, (state, counts, store))
+        state, counts, monitor, store, tally = carry
+        state, counts, store, tally = span.each_piece(segment.thin, to_draw, (state, counts, store, tally))
         late = index >= _quotient(_quotient(segment.draws, segment.stride) + 1, 2)
         monitor = _when(whole, lambda monitor: monitor.observe(job.rows(kernel, state), late), monitor)
-        return shard_chains((state, counts, monitor, store), mesh)
+        tally = tally and _when(whole, lambda tally: tally.observe(job, state, late), tally)
+        return shard_chains((state, counts, monitor, store, tally), mesh)
 
     chains = shard_chains(_when(segment.step == 0, reset, chains), mesh)
-    carry: Any = chains.state, chains.counts, chains.monitor, chains.moments if job.streaming else buffer
+    carry: Any = chains.state, chains.counts, chains.monitor, chains.moments if job.streaming else buffer, chains.tally
     span = _Span(segment.step, until, until - segment.step if isinstance(until, int) else None)
-    state, counts, monitor, store = span.each_piece(period, to_observation, carry)
+    state, counts, monitor, store, tally = span.each_piece(period, to_observation, carry)
     moments, buffer = (store, None) if job.streaming else (None, store)
-    return shard_chains((Chains(state, counts, monitor, moments), buffer), mesh)
+    return shard_chains((Chains(state, counts, monitor, moments, tally), buffer), mesh)
 
 
 @compiled(static=(6,))

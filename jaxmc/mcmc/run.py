@@ -21,7 +21,11 @@ from jaxmc.core.layout import Layout
 from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
 from jaxmc.estimate import Estimate, Terms, reported
 from jaxmc.kernels.base import NO_GRADIENT, Kernel
+from jaxmc.kernels.jumping import without_jumps
+from jaxmc.kernels.tempering import FixedTempering
+from jaxmc.mcmc import ladder
 from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.rungs import NO_SCORE, RungResults
 from jaxmc.mcmc.storage import Moments, RunningMoments
 from jaxmc.mcmc.summary import Summary, list_modes, summarize
 from jaxmc.mcmc.verdict import Verdict
@@ -29,10 +33,6 @@ from jaxmc.mcmc.verdict import Verdict
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_NO_SCORE = (
-    "This run cannot be differentiated: its derivatives come from the joint log-density at the stored positions. "
-    "Give sample the logdensity, leave out record=, and put the function into run.expectation(f)."
-)
 _ADVICE = unweighted_advice("The chains did not converge: run.problems says why.")
 
 
@@ -79,6 +79,7 @@ class Run:
     causes: Any  # zero, but it responds to everything that the chains depend on
     state: Any
     store: Any  # the packs of draws, or `RunningMoments`
+    rung_store: Any  # if tempered: the `Bridges`, and the store of the hot rungs if they are kept
     findings: Findings
     mode_shares: Any  # as in `Verdict`
     history: History
@@ -91,6 +92,7 @@ class Run:
         kernel: Kernel,
         state: Any,
         store: Any,
+        rung_store: Any,
         last: PyTree,
         verdict: Verdict,
         history: History,
@@ -101,11 +103,13 @@ class Run:
         findings, rates = verdict.findings | history.findings | {"broken": Finding.of(broken)}, verdict.chain_rates
         if job.plan.padded_chains > job.plan.num_chains:
             last, rates = jax.tree.map(lambda x: x[: job.plan.num_chains], (last, rates))
-            store = store if job.streaming else jax.tree.map(lambda x: x[: job.plan.num_chains], store)
+            if not job.streaming:
+                store, hot = jax.tree.map(lambda x: x[: job.plan.num_chains], (store, rung_store and rung_store[1]))
+                rung_store = rung_store and (rung_store[0], hot)
         if is_traced(broken):
             store, last = nan_where(broken, (store, last))
         results = ~CHECKS.any_found(findings, Kind.PROBLEM), verdict.acceptance_rate, rates, state, store, last
-        converged, rate, rates, state, store, last = to_device(results, device)
+        (converged, rate, rates, state, store, last), rung_store = to_device((results, rung_store), device)
         return Run(
             converged,
             rate,
@@ -116,6 +120,7 @@ class Run:
             causes,
             state,
             store,
+            rung_store,
             findings,
             verdict.mode_shares,
             history,
@@ -171,6 +176,19 @@ class Run:
         moments = self._each(lambda run: run._guarded(run._moments(run.job.layout, varying)))
         reported(moments.mean, "source")
         return moments
+
+    @property
+    def rungs(self) -> RungResults:
+        """Of `parallel_tempering`: the `betas`, `swap_rates`, `log_normalizers` and `expectation(f)`, coldest first."""
+        if (live := self.job.ladder) is None:
+            raise ValueError("This run has no rungs: its kernel is not a jaxmc.parallel_tempering.")
+        if not isinstance(live, FixedTempering):  # its ladder is held where the warm-up left it
+            tuned: Any = without_jumps(self.kernel)
+            reference = dataclasses.replace(tuned.reference, prior=live.reference.prior)
+            live = live._with(betas=tuned.betas, reference=reference)
+        (bridges, hot), broken = self.rung_store, self.findings["broken"].found
+        sound = self.converged & ~self.findings["rungs" if live.rungs_matter else "hot_rungs"].found
+        return RungResults(self.job, live, bridges, self.store, hot, sound, broken, self.causes, self.num_draws)
 
     @property
     def problems(self) -> dict[str, str]:
@@ -241,7 +259,7 @@ class Run:
         return Moments(*(Estimate.of(x, self.converged, _ADVICE, varying) for x in terms))
 
     def _guarded(self, result: Any) -> Any:
-        return result if self._differentiable else refuse_gradient(result, self.causes, _NO_SCORE)
+        return result if self._differentiable else refuse_gradient(result, self.causes, NO_SCORE)
 
     def _each(self, fn: Callable[["Run"], Any]) -> Any:
         return each_result(fn, self, self.converged)
@@ -259,6 +277,7 @@ class Run:
         labels = {
             "rows": job.monitored.label,
             "coordinate": job.monitored_position.label,
+            "rung": functools.partial(ladder.label, job),
             "leaf": lambda i: f"'{job.model.space.layout.names[i]}'",
         }
         findings = self._single("A report").findings

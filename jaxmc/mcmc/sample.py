@@ -28,7 +28,8 @@ from jaxmc.distributions.law import Law
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, restart
 from jaxmc.kernels.hmc import hmc
 from jaxmc.kernels.jumping import may_jump, without_jumps
-from jaxmc.mcmc import warmup
+from jaxmc.kernels.tempering import ParallelTempering
+from jaxmc.mcmc import ladder, warmup
 from jaxmc.mcmc.audit import audit
 from jaxmc.mcmc.burn_in import burn_in
 from jaxmc.mcmc.checkpointing import checkpointing
@@ -122,7 +123,10 @@ def sample(
     execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
     plan = Plan.of(kernel, model.space, num_chains, mesh, num_warmup != 0, starts.count is not None)
     model = model.tiled_for(execution.platform, 1 if mesh is None else mesh.size)
-    live = Job(model, recorded, plan, isinstance(record, Streaming))
+    tempering = (
+        without_jumps(kernel)._with(kernel=None) if isinstance(without_jumps(kernel), ParallelTempering) else None
+    )
+    live = Job(model, recorded, plan, isinstance(record, Streaming), tempering)
     check_memory(live, num_draws, execution)
     causes, (job, kernel, starts) = influence((live, kernel, starts)), stopped((live, kernel, starts))
     sizes = {
@@ -154,7 +158,7 @@ def sample(
             pilots, weighed = driver.tune(kernel, pilots, times, may)
         kernel, state, calibration, findings = warmup.clone(job, pilots, weighed, start_mass)
         findings |= _known(look_for_cycles(job, kernel, state, key_bits))
-        chains, past = driver.allocate(kernel, state, calibration), Past(np.int32(0), np.int32(0))
+        chains, past = _calibrated(driver, driver.allocate(kernel, state, calibration)), Past(np.int32(0), np.int32(0))
 
         # Burn in
         if pilots.schedule is not None:
@@ -208,7 +212,8 @@ def _draw_and_judge(
     job, kernel, num_draws = driver.job, driver.kernel, driver.num_draws
     steps, (age, watched) = _known((history.steps, history.warmup))
     segment = Segment.for_draws(steps, num_draws, history.thin, job.plan.padded_chains)
-    chains, packs = driver.draw(chains, segment)
+    chains, packs = driver.draw(_calibrated(driver, chains), segment)
+    packs, hot = (None, None) if packs is None else (packs[: len(job.layout.packs)], packs[len(job.layout.packs) :])
     verdict, last = judge(job, kernel, chains, segment, Past(age + steps, watched))
     rounded = given is not None and _check_precision(job, kernel, given, last, packs)
     if happened(verdict.findings["broken"].found):
@@ -221,11 +226,20 @@ def _draw_and_judge(
     # Again where the chains have settled: far from there, rounding can hide a small mistake.
     history = history.after(segment.length, audit(job.model, kernel, last, history.key_bits, settled=True) | rounded)
     store = chains.moments if job.streaming else packs
+    rungs = chains.tally and (chains.tally.bridges, hot or chains.tally.moments)
     kernel = with_snapshots(kernel, bound)
-    run = Run.of(live, causes, kernel, chains.state, store, last, verdict, history, num_draws, driver.execution.device)
+    run = Run.of(
+        live, causes, kernel, chains.state, store, rungs, last, verdict, history, num_draws, driver.execution.device
+    )
     if happened(~_known(run.converged)):
         warn("The chains did not converge. " + " ".join(run.problems.values()))
     return run
+
+
+def _calibrated(driver: Driver, chains: Chains) -> Chains:
+    kernel: Any = driver.kernel
+    tally = chains.tally and ladder.calibrated(driver.job, kernel.betas, chains.state, chains.tally)
+    return dataclasses.replace(chains, tally=tally)
 
 
 def _check_precision(job: Job, kernel: Kernel, given: _Given, last: PyTree, packs: Any) -> Any:

@@ -60,16 +60,15 @@ class DrawBuffer:
 
     @staticmethod
     def empty(job: Job, capacity: int, columns: int) -> "DrawBuffer":
-        sizes = job.layout.pack_sizes.items()
-        return DrawBuffer(tuple(jnp.zeros((capacity, size, columns), dtype) for dtype, size in sizes))
+        return DrawBuffer(tuple(jnp.zeros((capacity, size, columns), dtype) for dtype, size in job.pack_sizes))
 
     @property
     def capacity(self) -> int:
         return self.packs[0].shape[0]
 
-    def add(self, job: Job, output: PyTree, index: jax.Array, total: jax.Array, whole: jax.Array) -> "DrawBuffer":
-        """Write a draw to the first columns. One whose thinning is not yet `whole` will be written again."""
-        slot, pairs = jax.lax.rem(index, np.int32(self.capacity)), zip(self.packs, job.layout.pack(output), strict=True)
+    def add(self, packs: tuple[jax.Array, ...], index: jax.Array) -> "DrawBuffer":
+        """Write a draw to the first columns. One whose thinning is not yet whole will be written again."""
+        slot, pairs = jax.lax.rem(index, np.int32(self.capacity)), zip(self.packs, packs, strict=True)
         return DrawBuffer(tuple(jax.lax.dynamic_update_index_in_dim(pack, new, slot, 0) for pack, new in pairs))
 
     def by_chain(self, mesh: Any) -> tuple[jax.Array, ...]:
@@ -148,11 +147,7 @@ def check_memory(job: Job, num_draws: int, execution: Execution) -> None:
     """Refuse draws that would take over half the memory: reading them back may need as much again."""
     if job.streaming:
         return
-    size = (
-        job.plan.padded_chains
-        * num_draws
-        * sum(dtype.itemsize * count for dtype, count in job.layout.pack_sizes.items())
-    )
+    size = job.plan.padded_chains * num_draws * sum(dtype.itemsize * count for dtype, count in job.pack_sizes)
     devices = (
         jax.local_devices(backend=execution.platform)[:1] if job.plan.mesh is None else list(job.plan.mesh.devices)
     )

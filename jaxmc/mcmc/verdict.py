@@ -1,5 +1,6 @@
 """The verdict on a finished segment: gathering the evidence, and running the checks on it."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
 from jaxmc.convergence.checks import CHECKS
-from jaxmc.convergence.evidence import Events, LastDraw, Mixing, Past
+from jaxmc.convergence.evidence import Events, Ladder, LastDraw, Mixing, Past
 from jaxmc.convergence.findings import Findings, Kind
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.devices import to_host
@@ -51,7 +52,7 @@ class Ending(NamedTuple):
 def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past) -> tuple[Verdict, PyTree]:
     """The verdict, and the last positions. Outside a trace the verdict is in NumPy."""
     last, ending = _check_last_draw(job, kernel, chains.state)
-    inputs = chains.monitor, chains.counts, ending, segment, past
+    inputs = chains.monitor, chains.counts, ending, segment, past, chains.tally and chains.tally.monitor
     if is_traced(inputs):
         return _decide(job, *inputs), last
     if chains.monitor.squares.size > _SMALL:
@@ -77,12 +78,16 @@ def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Endi
     return chains_first(value), shard(ending, plan.mesh, None)
 
 
-def _decide(job: Job, monitor: Monitor, counts: Info, ending: Ending, segment: Segment, past: Past) -> Verdict:
+def _decide(
+    job: Job, monitor: Monitor, counts: Info, ending: Ending, segment: Segment, past: Past, rungs: Any
+) -> Verdict:
     plan, steps = job.plan, segment.length
     floating = job.monitored.floating if plan.continuous else None
     mixing = Mixing(monitor, plan.shared_starts, plan.independent(plan.padded_chains), floating, ending.latent)
     events = Events(counts, steps, mixing, past, segment.stream == BURN_IN, ending.alike, ending.mode_weights)
     findings = ending.findings | CHECKS.run(mixing) | CHECKS.run(events)
+    if rungs is not None:
+        findings |= CHECKS.run(Ladder(dataclasses.replace(mixing, monitor=rungs), job.ladder.rungs_matter))
     if "jumps" in findings and job.record is not None and plan.num_groups:
         # What is recorded may be the same in every mode. If not, groups that began in different ones disagree.
         findings["unweighed"] = findings.pop("jumps")
@@ -94,6 +99,8 @@ def _decide(job: Job, monitor: Monitor, counts: Info, ending: Ending, segment: S
     rates = {name: (total / steps).astype("float32") for name, total in totals.items() if total is not None}
     unsettled, hopeless = (CHECKS.any_found(findings, kind) for kind in (Kind.UNSETTLED, Kind.HOPELESS))
     disagreement = namespace(apart).where(apart.found, apart.value**2 - 1, 0)
+    if "rungs" in findings:
+        disagreement = namespace(apart).maximum(disagreement, findings["rungs"].value ** 2 - 1)
     shares = events.by_chain.get("_in_mode")
     shares = None if shares is None else plan.replicates.mean(shares[:, : plan.num_chains] / steps)
     return Verdict(findings, unsettled, row, hopeless, disagreement, ending.cost, counts.rate(steps), rates, shares)
