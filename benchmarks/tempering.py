@@ -41,8 +41,10 @@ def cost():
     kernels = ising.kernel(32), jaxmc.parallel_tempering(ising.kernel(32), betas=BETAS)
     for num_chains in (64, 1024):
         for name, wrap in ("direct", lambda fn: fn), ("jit", jax.jit):
-            steps = np.array([RUNGS, 1]) * 2**16 // num_chains
-            calls = [wrap(sampler(k, num_chains, n * size)) for k, n in zip(kernels, steps, strict=True) for size in (1, 3)]
+            steps = np.array([RUNGS, 1]) * 2**15 // num_chains
+            calls = [
+                wrap(sampler(k, num_chains, n * size)) for k, n in zip(kernels, steps, strict=True) for size in (1, 3)
+            ]
             seconds = np.array([best for best, *_ in raced(*(lambda fn=fn: fn(key()) for fn in calls))])
             sweep, ladder = (seconds[1::2] - seconds[::2]) / (2 * steps)
             row(num_chains, name, 1e6 * sweep, 1e6 * ladder, ladder / sweep / RUNGS)
@@ -56,7 +58,14 @@ def free_energies(side=16):
     header("beta / critical", "log Z - log Z(critical)", "Stderr", "Kaufman", "Error / stderr", "Swap rate")
     for r in range(1, RUNGS):
         value, stderr, truth = float(found.value[r]), float(found.stderr[r]), exact[r] - exact[0]
-        row(BETAS[r], f"{value:.3f}", stderr, f"{truth:.3f}", (value - truth) / stderr, float(run.rungs.swap_rates[r - 1]))
+        row(
+            BETAS[r],
+            f"{value:.3f}",
+            stderr,
+            f"{truth:.3f}",
+            (value - truth) / stderr,
+            float(run.rungs.swap_rates[r - 1]),
+        )
     print(f"\n{side} x {side} torus; {int(run.num_warmup):,} warm-up steps; reliable: {bool(found.reliable)}")
 
 

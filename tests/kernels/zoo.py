@@ -92,6 +92,10 @@ ZOO = {
         jaxmc.parallel_tempering(jaxmc.gibbs({"a": exact_a, "b": jaxmc.random_walk()}), num_rungs=6),
         CONTINUOUS,
     ),
+    "tempering over given betas": (
+        jaxmc.parallel_tempering(jaxmc.chromatic(jaxmc.conditional(spin), [0, 1, 0, 1]), betas=[1, 0.5, 0.1]),
+        DISCRETE,
+    ),
     "mixture with metropolis": (
         jaxmc.mixture(
             [jaxmc.metropolis(flip), jaxmc.metropolis_hastings(dist.Bernoulli(logits=jnp.ones(4), values=(-1, 1)))],
