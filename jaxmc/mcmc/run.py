@@ -274,7 +274,7 @@ class Run:
 
     def _say(self, kind: Kind) -> dict[str, str]:
         job = self.job
-        labels = {
+        labels: dict[str, Callable[[int], str]] = {
             "rows": job.monitored.label,
             "coordinate": job.monitored_position.label,
             "rung": functools.partial(ladder.label, job),

@@ -49,7 +49,8 @@ def test_every_rung_of_a_gaussian_and_after_new_args():
     assert run.converged and run.draws.shape == (256, 100, 3)
     np.testing.assert_allclose(run.rungs.betas, BETAS)
     for scale, rungs in (2, run.rungs), (5, jaxmc.resume(run, 100, args=(5.0,)).rungs):
-        assert (found := rungs.expectation(square)).reliable and rungs.log_normalizers.reliable
+        found = rungs.expectation(square)
+        assert found.reliable and rungs.log_normalizers.reliable
         assert_covers(found, scale**2 / BETAS, 0.2 * scale)
         assert_covers(rungs.log_normalizers, -1.5 * np.log(BETAS), 0.02)
     np.testing.assert_allclose(run.rungs.expectation(square).value[0], run.expectation(square).value, 1e-6)
@@ -84,12 +85,12 @@ def test_what_has_no_derivative_says_so():
 @exhaustive
 @pytest.mark.parametrize("num_chains", [2, 64])
 def test_error_bars_cover_under_vmap_with_no_false_alarms(num_chains):
-    runs = jax.jit(jax.vmap(lambda number: gaussian(number, num_chains=num_chains, num_draws=200)))(jnp.arange(200))
+    runs = jax.jit(jax.vmap(lambda number: gaussian(number, num_chains=num_chains, num_draws=200)))(jnp.arange(600))
     found = runs.rungs.log_normalizers
-    assert found.value.shape == runs.rungs.betas.shape == (200, 4) and runs.rungs.swap_rates.shape == (200, 3)
+    assert found.value.shape == runs.rungs.betas.shape == (600, 4) and runs.rungs.swap_rates.shape == (600, 3)
     assert found.reliable.mean() > 0.98
-    assert np.all(np.abs(coverage(found, -1.5 * np.log(BETAS))[1:] - 0.945) < 0.05)
-    assert np.all(np.abs(coverage(runs.rungs.expectation(square), 4 / BETAS) - 0.945) < 0.05)
+    assert np.all(np.abs(coverage(found, -1.5 * np.log(BETAS))[1:] - 0.936) < 0.04)
+    assert np.all(np.abs(coverage(runs.rungs.expectation(square), 4 / BETAS) - 0.936) < 0.04)
 
 
 @exhaustive
