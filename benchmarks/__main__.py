@@ -11,6 +11,8 @@ import warnings
 SECTIONS = [
     "walk",
     "gibbs",
+    "own_loop",
+    "local",
     "default",
     "hierarchical",
     "modes",

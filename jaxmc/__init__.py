@@ -4,6 +4,7 @@ from jaxmc import constraints, diagnostics, distributions, extend
 from jaxmc.algorithms.coupling import Coupling, couple
 from jaxmc.algorithms.fitting import fit_proposal
 from jaxmc.algorithms.smc import smc
+from jaxmc.averages import average
 from jaxmc.checkpoint.archive import CheckpointError
 from jaxmc.core.errors import SamplingWarning
 from jaxmc.estimate import Estimate, gradient
@@ -19,6 +20,7 @@ from jaxmc.kernels.ensemble import ensemble
 from jaxmc.kernels.enumeration import enumeration
 from jaxmc.kernels.gibbs import gibbs
 from jaxmc.kernels.hmc import hmc
+from jaxmc.kernels.local import cache
 from jaxmc.kernels.mala import mala
 from jaxmc.kernels.metropolis import metropolis, metropolis_hastings
 from jaxmc.kernels.mixture import mixture
@@ -42,6 +44,8 @@ __all__ = [
     "SamplingWarning",
     "Summary",
     "WeightedDraws",
+    "average",
+    "cache",
     "chromatic",
     "color_graph",
     "conditional",

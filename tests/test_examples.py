@@ -22,7 +22,25 @@ def regression(example):
 
 
 def own_loop(example):
-    np.testing.assert_allclose(example.main().std((0, 1)), 1, atol=0.04)
+    np.testing.assert_allclose(example.main().std((0, 1)), 100, atol=4)
+
+
+def variational_monte_carlo(example):
+    alpha, energy = example.main()
+    assert abs(alpha - 27 / 16) < 0.02
+    assert_covers(energy, -((27 / 16) ** 2), 0.03)
+
+
+def fluid(example):
+    np.testing.assert_allclose(example.main(), example.TEMPERATURE, rtol=0.15)
+
+
+def lda(example):
+    assert_covers(*example.main(), 0.01)
+
+
+def pseudo_marginal(example):
+    assert_covers(*example.main(), 0.01)
 
 
 def buffon(example):
@@ -57,7 +75,7 @@ def energy_model(example):
     centre, covariance = example.main()
     np.testing.assert_allclose(centre, example.data.mean(0), atol=0.03)
     np.testing.assert_allclose(covariance, np.cov(example.data.T), atol=0.04)
-    assert example.step._cache_size() == 1
+    assert example.step._cache_size() <= 2  # one program, called first with the kernel's Python numbers
 
 
 def prior_sensitivity(example):

@@ -98,14 +98,13 @@ class Target:
         # A conditional has no use for its own entry, and writing that back would copy the array.
         return self.entry[0], self.entry[1:]
 
-    def within(
-        self, space: Space, rest: PyTree, insert: Callable[[PyTree, PyTree], PyTree], heat: Heat | None
-    ) -> "Target":
+    def within(self, space: Space, rest: PyTree, insert: Callable[[PyTree, PyTree], PyTree]) -> "Target":
         """The conditional of a smaller variable, which `insert(rest, value)` puts back into this one."""
 
         def outer(fn: Any) -> Any:
             return fn and (lambda value, context: fn(insert(context[1], value), context[0]))
 
+        heat = self.heat and dataclasses.replace(self.heat, factors=(None,) * len(space.constraints))
         return dataclasses.replace(
             self, space=space, embed=outer(self.embed), local=outer(self.local), context=(self.context, rest), heat=heat
         )
@@ -118,8 +117,8 @@ class Target:
             return self.embed(array, outer) if cache is None else Cached(self.embed(array, outer), cache)
 
         heat = self.heat and self.heat.of_entry(index)
-        inner = self.within(space, (array, cache), lambda rest, value: rest[0].at[index].set(value), heat)
-        inner = dataclasses.replace(inner, entry=(position(inner.context), index))
+        inner = self.within(space, (array, cache), lambda rest, value: rest[0].at[index].set(value))
+        inner = dataclasses.replace(inner, entry=(position(inner.context), index), heat=heat)
         if local is None:
             return inner
         return dataclasses.replace(
@@ -129,7 +128,8 @@ class Target:
         )
 
     def block(self, part: Part, value: PyTree) -> "Target":
-        return self.within(part.space, value, part.set, self.heat and self.heat.of_leaves(part.members))
+        heat = self.heat and self.heat.of_leaves(part.members)
+        return dataclasses.replace(self.within(part.space, value, part.set), heat=heat)
 
     def of_chains(self, select: Callable[[PyTree], PyTree]) -> "Target":
         """The target of the chains that `select` takes from any tree."""
@@ -207,6 +207,11 @@ class Model:
 
 
 def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name: str = "logdensity") -> Traced:
+    return trace(as_logdensity(logdensity, name), position, args=args)
+
+
+def as_logdensity(logdensity: Any, name: str) -> Callable[..., jax.Array]:
+    """The user's function, made to give one float or to say what it gave instead."""
     if not callable(logdensity):
         raise TypeError(f"{name} must be a function of one position, not {type(logdensity).__name__}.")
 
@@ -224,4 +229,4 @@ def trace_density(logdensity: Any, position: PyTree, args: tuple[Any, ...], name
             raise TypeError(f"{name} must return the log of a density, not a {jnp.result_type(value)} value.")
         return jnp.asarray(value, float_type(value))
 
-    return trace(scalar, position, args=args)
+    return scalar

@@ -60,10 +60,6 @@ class Conditional(Stateless):
         moved = tuple(where(sound, new, old) for sound, (new, _), old in zip(sounds, draws, values, strict=True))
         return moved, Info.certain(noise.num_chains, {"invalid": ~(sounds[0] & sounds[-1])})
 
-    def is_local(self, target: Target) -> bool:
-        """Whether an entry's update needs no more than its own conditional."""
-        return target.heat_is_local and not (self.collapsed and target.heat is not None)
-
     def _move_tempered(self, noise: Noise, target: Target, old: PyTree) -> tuple[PyTree, Info]:
         """A step on c^beta r^(1 - beta), for the conditional c and the reference r.
 

@@ -138,6 +138,7 @@ class ParallelTempering(Stacked):
         new, info = Rungs(values, *marks, 1 - state.parity, excess), jax.tree.map(lambda x: x[-1], infos)
         doubts = {name: flag | info.events.get(name, False) for name, flag in self._doubts(infos, heated).items()}
         info = info.with_events(_round_trip=rising[-1], **doubts)
+        info = dataclasses.replace(info, evidence=(infos,))  # for `retune`
         if self.tuning:
             cold = self.reference.coordinates(target.space, self.read(target, new))
             info = dataclasses.replace(info, evidence=(infos, 1 - swaps.acceptance_probability.mean(-1), cold))
