@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.heat import tempered
 from jaxmc.core.tree import over_chains
 from jaxmc.distributions.discrete import Bernoulli, Categorical
 from jaxmc.distributions.elementary import Exponential, Normal, Uniform
@@ -18,6 +17,11 @@ from jaxmc.distributions.truncated import TruncatedNormal
 from jaxmc.random.noise import Noise
 
 _NEARLY_ZERO = 1e-24  # a power that leaves a normal flat between any bounds, and its scale within float32
+
+
+def _logits(beta: jax.Array, logits: jax.Array) -> jax.Array:
+    """Those that are infinite stay so at a `beta` of 0."""
+    return jnp.maximum(beta, jnp.finfo(beta.dtype).tiny) * logits
 
 
 def _concentration(beta: jax.Array, a: jax.Array) -> jax.Array:
@@ -42,8 +46,8 @@ def _multivariate_student(beta: jax.Array, df: jax.Array, loc: jax.Array, factor
 
 # The parameters of the power, from beta and the family's own, all as `draw` takes them: with the chains last.
 RULES: dict[type, Callable[..., tuple[jax.Array, ...]]] = {
-    Bernoulli: lambda beta, logits, no, yes: (tempered(beta, logits, 0), no, yes),
-    Categorical: lambda beta, logits: (tempered(beta, logits, 0),),
+    Bernoulli: lambda beta, logits, no, yes: (_logits(beta, logits), no, yes),
+    Categorical: lambda beta, logits: (_logits(beta, logits),),
     Uniform: lambda beta, low, high: (low, high),
     Normal: lambda beta, loc, scale: (loc, scale / jnp.sqrt(beta)),
     MultivariateNormal: lambda beta, loc, factor: (loc, factor / jnp.sqrt(beta)),
