@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxmc._backend import keys, tables
+from jaxmc._backend.fusion import is_lattice_sum, lattice_sum
 from jaxmc._backend.jaxprs import on_its_own
 from jaxmc._backend.softplus import is_logaddexp, logaddexp
 from jaxmc._backend.tables import Value, with_chains
@@ -35,8 +36,13 @@ def evaluate_for_chains(closed: core.ClosedJaxpr, inputs: Sequence[Value], num_c
     def read(var: Any) -> Value:
         return (var.val, False) if isinstance(var, core.Literal) else known[var]
 
+    discrete = not any(batched and jnp.issubdtype(x.dtype, jnp.inexact) for x, batched in inputs)
     for eqn in jaxpr.eqns:
-        results = _apply(jaxpr, eqn, list(map(read, eqn.invars)), num_chains)
+        operands = list(map(read, eqn.invars))
+        if discrete and is_lattice_sum(eqn) and operands[0][1]:
+            results = [(lattice_sum(operands[0][0]), True)]
+        else:
+            results = _apply(jaxpr, eqn, operands, num_chains)
         known.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 

@@ -11,6 +11,7 @@ from jaxmc._backend.switch import is_plain
 
 VECTOR = 16  # floats in the widest vector, and in a cache line
 WORTH_A_LOOP = 2**12  # elements: for fewer, starting and compiling another loop costs more than it saves
+_LATTICE = 256  # sites, from which summing the rows first is faster
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -26,3 +27,20 @@ def unfused(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) ->
     return jax.lax.platform_dependent(
         *args, cpu=lambda *args: set_xla_metadata(call(*args), inlineable="false"), default=call
     )
+
+
+def is_lattice_sum(eqn: Any) -> bool:
+    """Whether it sums the whole of a large array of two axes or more."""
+    if eqn.primitive.name != "reduce_sum":
+        return False
+    operand = eqn.invars[0].aval
+    return operand.ndim == len(eqn.params["axes"]) > 1 and operand.size >= _LATTICE
+
+
+def lattice_sum(x: jax.Array) -> jax.Array:
+    """Over all axes but the last. XLA leaves one such sum in scalar code, and vectorises a sum over the first axis."""
+    return unfused(_sum_of_rows, (), x).sum(tuple(range(x.ndim - 2)), x.dtype)
+
+
+def _sum_of_rows(x: jax.Array) -> jax.Array:
+    return x.sum(0, x.dtype)

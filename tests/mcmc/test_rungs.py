@@ -321,3 +321,20 @@ def test_a_tempered_conditional_never_evaluates_the_joint_and_needs_a_log_prob()
     assert jax.eval_shape(step, kernel).shape == (3, 4)
     with pytest.raises(TypeError, match="conditional of the kernel has no log_prob"):
         step(dataclasses.replace(kernel, law=dataclasses.replace(kernel.law, density=None)))
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (3, 10, 10)])
+def test_a_lattices_sum_and_its_derivative_are_those_of_vmap(shape, unoptimised):
+    spins = np.random.default_rng(0).choice(np.int8([-1, 1]), (*shape, 5))
+
+    def energy(s, beta):
+        return jnp.sum(s * jnp.roll(s, 1, 0)) + jnp.sum(jnp.exp(beta * s))
+
+    def ours(beta):
+        return Model.of(energy, make_space(spins[..., 0], None), (beta,)).target().logdensity(jnp.asarray(spins))
+
+    pairs = (
+        jax.jit(lambda fn=fn: jax.jvp(fn, (0.3,), (1.0,)))()
+        for fn in (ours, lambda b: jax.vmap(energy, (-1, None))(spins, b))
+    )
+    np.testing.assert_allclose(*pairs, 1e-5)
