@@ -21,7 +21,7 @@ _NEARLY_ZERO = 1e-24  # a power that leaves a normal flat between any bounds, an
 
 def _logits(beta: jax.Array, logits: jax.Array) -> jax.Array:
     """Those that are infinite stay so at a `beta` of 0."""
-    return jnp.maximum(beta, jnp.finfo(beta.dtype).tiny) * logits
+    return jnp.maximum(beta, jnp.finfo(logits.dtype).tiny) * logits
 
 
 def _concentration(beta: jax.Array, a: jax.Array) -> jax.Array:

@@ -224,7 +224,8 @@ def posterior(x):
     return PRIOR.log_prob(x).sum() + log_likelihood(x)
 
 
-@pytest.mark.parametrize("name", cases(UPDATES, ["block", "collapsed", "walk"]))
+@exhaustive
+@pytest.mark.parametrize("name", UPDATES)
 def test_with_a_prior_only_the_likelihood_is_tempered(name):
     betas = np.array([1, 0.4, 0.15, 0.05, 0] if name != "collapsed" else [1, 0.8, 0.6])
     kernel = tempering(UPDATES[name], betas=betas, prior=PRIOR, keep_rungs=True)
