@@ -16,6 +16,7 @@ SECTIONS = [
     "default",
     "hierarchical",
     "modes",
+    "tempering",
     "hard",
     "independent",
     "calibration",

@@ -82,7 +82,8 @@ class Chromatic(Coordinatewise):
         return Coordinatewise.bind(self._with(entry_ndim=max(len(shapes[0]) - ndim, 0)), setting)
 
     def moves_classes(self, target: Target) -> bool:
-        return (self.local is not None or isinstance(self.kernel, Conditional)) and not target.tempered
+        own_terms = isinstance(self.kernel, Conditional) and not (self.kernel.collapsed and target.heat)
+        return (self.local is not None or own_terms) and target.heat_is_local
 
     def groups(self, target: Target, num_chains: int) -> np.ndarray:
         if not self.moves_classes(target):
