@@ -18,17 +18,24 @@ from jaxmc.core.precision import SHIFT, check_limits
 from jaxmc.core.space import Constraint
 from jaxmc.core.tree import pytree
 
-__all__ = ["corr_cholesky", "greater_than", "interval", "less_than", "ordered", "positive", "simplex"]
+__all__ = [
+    "corr_cholesky",
+    "greater_than",
+    "interval",
+    "less_than",
+    "ordered",
+    "periodic",
+    "positive",
+    "positive_definite",
+    "simplex",
+]
 
 Shape = tuple[int, ...]
 
 
 @pytree
-class Bounded(Constraint):
-    """Each entry between its bounds, by a logistic map, or by an exponential where one bound is infinite.
-
-    >>> supports = {"sigma": jaxmc.constraints.positive}
-    """
+class _Range(Constraint):
+    """Each entry between two bounds, of which one may be None."""
 
     lower: Any
     upper: Any
@@ -38,6 +45,25 @@ class Bounded(Constraint):
         if any(np.broadcast_shapes(jnp.shape(bound), shape) != shape for bound in jax.tree.leaves(self)):
             raise ValueError("its bounds are larger than the leaf.")
         return shape
+
+    def follow(self, value: jax.Array, still: Any) -> tuple[jax.Array, jax.Array]:
+        (lower, upper), (old_lower, old_upper) = self._bounds(value), still._bounds(value)
+        if upper is None or lower is None:
+            return super().follow(value + (lower - old_lower if upper is None else upper - old_upper), still)
+        share = (value - old_lower) / (old_upper - old_lower)
+        moved = value + ((1 - share) * (lower - old_lower) + share * (upper - old_upper))
+        return moved, jnp.broadcast_to(jnp.log(upper - lower), value.shape)
+
+    def _bounds(self, like: jax.Array) -> tuple[Any, Any]:
+        return jax.tree.map(lambda bound: jnp.asarray(bound, like.dtype)[..., None], (self.lower, self.upper))
+
+
+@pytree
+class Bounded(_Range):
+    """Each entry between its bounds, by a logistic map, or by an exponential where one bound is infinite.
+
+    >>> supports = {"sigma": jaxmc.constraints.positive}
+    """
 
     def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
         lower, upper = self._bounds(free)
@@ -61,17 +87,6 @@ class Bounded(Constraint):
     def contains(self, value: jax.Array) -> jax.Array:
         lower, upper = self._bounds(value)
         return (value > (-jnp.inf if lower is None else lower)) & (value < (jnp.inf if upper is None else upper))
-
-    def follow(self, value: jax.Array, still: Any) -> tuple[jax.Array, jax.Array]:
-        (lower, upper), (old_lower, old_upper) = self._bounds(value), still._bounds(value)
-        if upper is None or lower is None:
-            return super().follow(value + (lower - old_lower if upper is None else upper - old_upper), still)
-        share = (value - old_lower) / (old_upper - old_lower)
-        moved = value + ((1 - share) * (lower - old_lower) + share * (upper - old_upper))
-        return moved, jnp.broadcast_to(jnp.log(upper - lower), value.shape)
-
-    def _bounds(self, like: jax.Array) -> tuple[Any, Any]:
-        return jax.tree.map(lambda bound: jnp.asarray(bound, like.dtype)[..., None], (self.lower, self.upper))
 
 
 @pytree
@@ -112,6 +127,34 @@ class AroundZero(Bounded):
         around = (True if lower is None else lower < 0) & (True if upper is None else upper > 0)
         below, above = jax.tree.map(lambda bound: jnp.where(around, jnp.abs(bound), 1), (lower, upper))
         return around, below, above
+
+
+@pytree
+class Periodic(_Range):
+    """Each entry on a circle, by x - P floor((x - lower) / P) with P the period. That has no Jacobian.
+
+    >>> angle = jaxmc.constraints.periodic(-jnp.pi, jnp.pi)
+    """
+
+    @property
+    def period(self) -> Any:
+        return self.upper - self.lower
+
+    def wrap(self, value: jax.Array) -> jax.Array:
+        lower, upper = self._bounds(value)
+        wrapped = value - (upper - lower) * jnp.floor((value - lower) * (1 / (upper - lower)))
+        # Rounding can leave a value just outside either end, and both are the same point.
+        return jnp.where((wrapped < lower) | (wrapped >= upper), lower, wrapped)
+
+    def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+        return self.wrap(free), jnp.zeros(free.shape[-1], free.dtype)
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return value
+
+    def contains(self, value: jax.Array) -> jax.Array:
+        lower, upper = self._bounds(value)
+        return (value >= lower) & (value < upper)
 
 
 @pytree
@@ -178,22 +221,83 @@ class CorrCholesky(Constraint):
         return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2)
 
     def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
-        size = shape[-1]
-        rows, columns = np.tril_indices(size, -1)
-        matrix = jnp.broadcast_to(jnp.eye(size, dtype=free.dtype)[..., None], (*shape, free.shape[-1]))
-        matrix = matrix.at[..., rows, columns, :].set(jnp.sinh(free))  # sinh, for exponential tails
+        size, matrix = shape[-1], _unit_lower(free, shape)
         norms = jnp.sqrt(jnp.sum(matrix**2, -2))
         terms = [jnp.log(jnp.cosh(free)), -(jnp.arange(size, dtype=free.dtype)[:, None] + 2) * jnp.log(norms)]
         return matrix / norms[..., None, :], jnp.concatenate(terms, -2)
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
-        rows, columns = np.tril_indices(value.shape[-2], -1)
-        return jnp.arcsinh(value[..., rows, columns, :] / value[..., rows, rows, :])
+        return _below_unit_diagonal(value)
 
     def contains(self, value: jax.Array) -> jax.Array:
         row, column = np.indices(value.shape[-3:-1])[..., None]
         shaped = jnp.where(row == column, value > 0, (row > column) | (value == 0))
         return shaped & (jnp.abs(jnp.sum(value**2, -2, keepdims=True) - 1) < 1e-3)
+
+
+@pytree
+class PositiveDefinite(Constraint):
+    """A symmetric positive-definite matrix L L^T, where row i of L is exp(d_i) times a row with 1 on the diagonal.
+
+    So the scale of each variable has one coordinate. For n rows, the Jacobian is 2^n exp((n + 1) sum(d)), times that of
+    the entries below the diagonal. Densities are with respect to the lower triangle, as the Wishart's is.
+
+    >>> init, supports = {"covariance": jnp.eye(3)}, {"covariance": jaxmc.constraints.positive_definite}
+    """
+
+    def free_shape(self, shape: Shape) -> Shape:
+        if len(shape) < 2 or shape[-1] != shape[-2]:
+            raise ValueError("a positive-definite matrix is square in its last two axes.")
+        return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
+
+    def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
+        size = shape[-1]
+        logs, below = free[..., :size, :], free[..., size:, :]
+        factor = _unit_lower(below, shape) * jnp.exp(logs)[..., None, :]
+        matrix = jnp.sum(factor[..., None, :, :] * factor[..., None, :, :, :], -2)
+        return matrix, jnp.concatenate([(size + 1) * logs + math.log(2), jnp.log(jnp.cosh(below))], -2)
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        factor, diagonal = _cholesky(value), np.arange(value.shape[-2])
+        return jnp.concatenate([jnp.log(factor[..., diagonal, diagonal, :]), _below_unit_diagonal(factor)], -2)
+
+    def contains(self, value: jax.Array) -> jax.Array:
+        diagonal = np.arange(value.shape[-2])
+        roots, pivots = (x[..., diagonal, diagonal, :] for x in (jnp.sqrt(jnp.abs(value)), _cholesky(value)))
+        symmetric = jnp.abs(value - value.swapaxes(-2, -3)) < 1e-3 * roots[..., None, :] * roots[..., None, :, :]
+        return symmetric & (pivots > 0)[..., None, :]
+
+    def outward(self, shape: Shape) -> Any:
+        """Shorter off the diagonal, where the steps of all entries add up to make the matrix singular."""
+        size = shape[-1]
+        return np.where(np.arange(self.free_shape(shape)[-1]) < size, 1, 1 / (2 * size))[:, None]
+
+
+def _unit_lower(free: jax.Array, shape: Shape) -> jax.Array:
+    """Lower-triangular matrices with ones on the diagonal, and below it sinh(free), for exponential tails."""
+    rows, columns = np.tril_indices(shape[-1], -1)
+    identity = jnp.broadcast_to(jnp.eye(shape[-1], dtype=free.dtype)[..., None], (*shape, free.shape[-1]))
+    return identity.at[..., rows, columns, :].set(jnp.sinh(free))
+
+
+def _below_unit_diagonal(factor: jax.Array) -> jax.Array:
+    """The inverse of `_unit_lower`, whatever each row has been multiplied by."""
+    rows, columns = np.tril_indices(factor.shape[-2], -1)
+    return jnp.arcsinh(factor[..., rows, columns, :] / factor[..., rows, rows, :])
+
+
+def _cholesky(matrix: jax.Array) -> jax.Array:
+    """The lower triangle holds the factor, with a zero for any pivot that is not positive.
+
+    It takes a column at a time for all chains at once, where LAPACK would be called for each chain.
+    """
+
+    def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pivot = rest[..., k, k, :][..., None, :]
+        column = jnp.where(pivot > 0, rest[..., k, :] * jax.lax.rsqrt(jnp.abs(pivot)), 0)
+        return rest - column[..., None, :] * column[..., None, :, :], column
+
+    return jnp.moveaxis(jax.lax.scan(eliminate, matrix, jnp.arange(matrix.shape[-2]))[1], 0, -2)
 
 
 def interval(lower: Any, upper: Any) -> Constraint:
@@ -212,6 +316,24 @@ def interval(lower: Any, upper: Any) -> Constraint:
         raise ValueError("Each bound must be finite in every entry or in none, and one must be finite. Split the leaf.")
     around_zero = (is_traced(lower) or (lower < 0).any()) and (is_traced(upper) or (upper > 0).any())
     return (AroundZero if around_zero else Bounded)(*bounds)
+
+
+def periodic(low: Any, high: Any) -> Constraint:
+    """Entries in [`low`, `high`) whose two ends are one point: angles, or places in a periodic box.
+
+    The bounds broadcast against the leaf, and can be differentiated. The log-density sees only values in that range.
+
+    >>> angle = jaxmc.constraints.periodic(-jnp.pi, jnp.pi)
+    >>> run = jaxmc.sample(key, lambda x: 20 * jnp.cos(x - 3.1), 3.0, constraints=angle)
+    >>> round(run.summary()["x"]["mean"], 1), round(float(run.expectation(lambda x: x < 0).value), 1)
+    (3.1, 0.4)
+    """
+    low, high = (jnp.asarray(bound) if is_traced(bound) else np.asarray(bound, float) for bound in (low, high))
+    finite = all(is_traced(bound) or np.isfinite(bound).all() for bound in (low, high))
+    if not finite or not (is_traced((low, high)) or np.all(low < high)):
+        raise ValueError(f"periodic needs finite bounds with low < high, not {low} and {high}.")
+    check_limits(low, high, SHIFT)
+    return Periodic(low, high)
 
 
 def greater_than(lower: Any) -> Constraint:
@@ -234,3 +356,4 @@ positive = greater_than(0.0)
 simplex = Simplex()
 ordered = Ordered()
 corr_cholesky = CorrCholesky()
+positive_definite = PositiveDefinite()

@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.settings import standard_numerics
+from jaxmc.constraints import Bounded
+from jaxmc.core.circle import circular_mean
 from jaxmc.core.derivatives import stopped
+from jaxmc.core.layout import stack_rows
 from jaxmc.core.space import Space
 from jaxmc.core.tree import PyTree, chains_first, chains_last, is_float, matmul, pytree
 from jaxmc.distributions.base import as_shape
@@ -19,15 +22,19 @@ from jaxmc.random.noise import Shape
 
 @pytree
 class FittedProposal:
-    """A Student t, `base`, over the unconstrained coordinates of a position."""
+    """A Student t, `base`, over the unconstrained coordinates of a position.
+
+    In `space`, each circle of the position's own space, `whole`, is cut open into an interval around its mean.
+    """
 
     base: MultivariateStudentT
     space: Space
+    whole: Space
 
     @standard_numerics()
     def sample(self, key: jax.Array, sample_shape: int | Shape = ()) -> PyTree:
         shape = as_shape(sample_shape)
-        value = chains_first(self.space.constrain(self.base.sample(key, math.prod(shape)).T)[0])
+        value = chains_first(self.whole.wrap(self.space.constrain(self.base.sample(key, math.prod(shape)).T)[0]))
         return jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), value)
 
     @standard_numerics()
@@ -37,8 +44,28 @@ class FittedProposal:
         value = chains_last(
             jax.tree.map(lambda a, like: jnp.reshape(a, (-1, *like.shape)), x, self.space.layout.example())
         )
-        free = self.space.unconstrain(value)
-        return self.space.restrict(value, self.base.log_prob(free.T) - self.space.constrain(free)[1]).reshape(shape)
+        opened = _into(self.space, self.whole, value)
+        free = self.space.unconstrain(opened)
+        log_prob = self.space.restrict(opened, self.base.log_prob(free.T) - self.space.constrain(free)[1])
+        return self.whole.restrict(value, log_prob).reshape(shape)
+
+
+def _cut_open(space: Space, draws: PyTree) -> Space:
+    """With an interval for each circle, whose ends lie opposite the mean of the `draws`."""
+    constraints = list(space.constraints)
+    for i, (leaf, period) in enumerate(zip(jax.tree.leaves(draws), space.leaf_periods, strict=True)):
+        if period is not None:
+            mean = circular_mean(stack_rows([leaf]), space.part(i).space.periods).reshape(leaf.shape[:-1])
+            half = jnp.full_like(mean, period / 2)
+            constraints[i] = Bounded(mean - half, mean + half)
+    return Space(tuple(constraints), space.layout)
+
+
+def _into(opened: Space, whole: Space, value: PyTree) -> PyTree:
+    """The image of `value` in the intervals."""
+    if not whole.is_periodic:
+        return value
+    return whole.unwrap(value, opened.constrain(jnp.zeros((opened.dimension, 1), opened.dtype))[0])
 
 
 @standard_numerics()
@@ -59,9 +86,12 @@ def fit_proposal(
     run = stopped(sample(key, logdensity, init, **options))
     if not all(map(is_float, jax.tree.leaves(run.last_position))):
         raise TypeError("fit_proposal needs a position whose leaves are all floats.")
-    space = run.job.model.space
-    free = space.unconstrain(chains_last(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), run.draws)))
+    whole, draws = run.job.model.space, chains_last(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), run.draws))
+    space = _cut_open(whole, draws)
+    free = space.unconstrain(_into(space, whole, draws))
+    if whole.is_periodic:  # a draw on a cut has no coordinate
+        free = jnp.nan_to_num(free, posinf=0, neginf=0)
     offsets = free - free.mean(-1, keepdims=True)
     covariance = matmul(offsets, offsets.T) / free.shape[-1]
     shape = covariance + 1e-5 * jnp.diag(jnp.diag(covariance))
-    return FittedProposal(MultivariateStudentT(df, free.mean(-1), shape), space)
+    return FittedProposal(MultivariateStudentT(df, free.mean(-1), shape), space, whole)

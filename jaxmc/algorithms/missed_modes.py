@@ -62,8 +62,10 @@ def _include(problem: Problem, particles: PyTree, old: Weighted, summits: Summit
     missed = needles.missed(modes, x) & ~jnp.isnan(log_weights).any()
     log_shares = jax.nn.log_softmax(modes.log_masses, where=missed)[:, None]
     widths = jnp.mean(noise["width"].normal((FREEDOM,), x.dtype) ** 2, 0) ** -0.5
-    y = modes.restore(Categorical.draw(noise["mode"], log_shares), widths * noise.normal(x.shape[:1], x.dtype))
+    labels = Categorical.draw(noise["mode"], log_shares)
+    y = modes.restore(labels, widths * noise.normal(x.shape[:1], x.dtype))
     log_ratios = target.free_logdensity(y) - jax.nn.logsumexp(log_shares + modes.log_densities(y), 0)
+    log_ratios = jnp.where(modes.reaches(labels, y), log_ratios, -jnp.inf)
     new = jnp.arange(x.shape[1]) % 2 == 1
     in_part = missed[modes.log_claims(jnp.where(new, y, x)).argmax(0)] == new
     log_weights = jnp.where(new, log_ratios - jnp.log(new.mean()), log_weights - jnp.log((~new).mean()))

@@ -37,7 +37,7 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Point": _same("coordinates", "logdensity", "gradient", "own"),
     "Rungs": _same("values", "rising", "heated", "parity"),
     # The kernels
-    "Adaptive": _same("step_size", "metric", "tuner", "latents", "blocked"),
+    "Adaptive": _same("step_size", "metric", "tuner", "latents", "blocked", "periods"),
     "Hamiltonian": _same("target_acceptance"),
     "HMC": _same("trajectory_length") | {"substep_rate": ".caution"},
     "Ensemble": _same("stretch"),
@@ -51,12 +51,12 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Jumping": _same("modes"),
     "JumpingHamiltonian": _same("scales"),
     "JumpingTempering": _same("unseen"),
-    "Modes": _same("centres", "factors", "inverses", "log_masses", "count"),
+    "Modes": _same("centres", "factors", "inverses", "log_masses", "count", "periods"),
     "Cycle": _same("kernels"),
     "Mixture": _same("weights"),
     "ParallelTempering": _same("betas", "reference"),
     "Reference": _same("prior", "loc", "scale"),
-    "Bounded": _same("lower", "upper"),
+    "_Range": _same("lower", "upper"),
     # Tuning
     "Warmup": {"kernel": ""},
     "HMCWarmup": {"lengths": ".reach"} | _same("misfit"),
@@ -89,6 +89,7 @@ _CLASSES = {
         ("MetropolisHastings", "Conditional", "Enumeration", "Block", "Gibbs", "RandomScan", "Mixture"),
         ("Coordinatewise", "Chromatic", "ParallelTempering", "Bounded", "Simplex", "Ordered", "CorrCholesky"),
         ("JumpingHamiltonian", "JumpingTempering"),
+        ("Periodic", "PositiveDefinite"),
     )
     for name in names
 } | {"AroundZero": "Bounded"}

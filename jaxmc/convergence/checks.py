@@ -7,7 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.convergence import statistics
-from jaxmc.convergence.evidence import BurnInEnd, Events, LastDraw, Mixing, Resumption, Returns, Tuning
+from jaxmc.convergence.evidence import (
+    BurnInEnd,
+    Events,
+    LastDraw,
+    Mirrored,
+    Mixing,
+    Resumption,
+    Returns,
+    Shifted,
+    Tuning,
+)
 from jaxmc.convergence.findings import Checks, Finding, Kind
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.space import Space
@@ -22,12 +32,13 @@ _LABELS = (
 )
 _MODES = (
     "If the target has separated modes, use {for_modes}. "
-    f"{_LABELS} If it mixes slowly, reparametrise, or raise num_warmup. If it is improper, give every leaf a prior."
+    f"{_LABELS} If it mixes slowly, reparametrise, or raise num_warmup. "
+    "If it is improper, give every leaf a prior, and declare angles by constraints.periodic."
 )
 _WEIGHT_ERROR = 0.025  # the most that the standard error of a mode's weight may be, going by the jumps into it
 # The most that a tail's crossing time may exceed the chains' age. A Gaussian's is about 50 autocorrelation times. In
 # trials, necks and bananas that were cut short had 17 to 1,000, and targets that came out right under 8.
-_LAG = 14
+MAX_LAG = 14
 
 
 @check(
@@ -98,9 +109,30 @@ def edge(last: LastDraw) -> Finding | None:
     return Finding.of(count.max() > 0.003 * free.shape[-1], count.max(), count.argmax())
 
 
+@check(
+    Shifted,
+    "{where} has drifted off, to about {value:.1g}, where its floats lose their precision. If it holds angles, or "
+    "places in a periodic box, declare it by constraints.periodic(low, high). Otherwise give it a prior, or use float64.",
+    counts="leaf",
+)
+def unwrapped(shifted: Shifted) -> Finding:
+    """Chains that are far apart have drifted if the last digits matter, or if whole turns of 2 pi change nothing."""
+    size = jnp.median(jnp.abs(shifted.unmoved))
+    floats, radians, turns = (
+        jnp.sort(jnp.abs(x - shifted.unmoved))[len(x) // 2] - 8 * jnp.finfo(x.dtype).eps * size
+        for x in (shifted.by_floats, shifted.by_radians, shifted.by_turns)
+    )
+    found = ((floats > 0.05) & (floats < jnp.inf)) | ((radians > 0.02) & (turns < radians / 5))
+    return Finding.of(found, shifted.spread, shifted.leaf)
+
+
 def _near_bound(space: Space, free: jax.Array) -> jax.Array:
     """The coordinates of leaves that three more units either way would round out of their constraint."""
-    shifted = [jax.tree.leaves(space.constrain(free + shift)[0]) for shift in (-3, 3)]
+    units = [
+        np.full((*free_shape, 1), 1 if constraint is None else constraint.outward(shape), free.dtype)
+        for constraint, shape, free_shape in zip(space.constraints, space.layout.shapes, space.free_shapes, strict=True)
+    ]
+    shifted = [jax.tree.leaves(space.constrain(free + shift * stack_rows(units))[0]) for shift in (-3, 3)]
     rows = []
     for i, (constraint, shape) in enumerate(zip(space.constraints, space.free_shapes, strict=True)):
         inside = jnp.ones((*shape, free.shape[-1]), bool)
@@ -327,7 +359,7 @@ def slow_tail(events: Events) -> Finding | None:
     # A longer round of burn-in has seen what this segment could only extrapolate.
     telling = (mixing.monitor.counts.sum() >= 4) & (events.past.watched < events.steps)
     lag = xp.where(mixing.floating & telling, times / (events.past.age / events.steps + 1), 0)
-    limit = xp.where(events.burning_in, _LAG / 2, _LAG)  # so that the draws do not fail by a hair
+    limit = xp.where(events.burning_in, MAX_LAG / 2, MAX_LAG)  # so that the draws do not fail by a hair
     return Finding.of(lag.max() > limit, lag.max(), lag.argmax())
 
 
@@ -356,6 +388,24 @@ def below_start(tuning: Tuning) -> Finding | None:
     entropy = jnp.log(jnp.maximum(x.std(-1), jnp.finfo(x.dtype).eps * jnp.abs(x[:, 0]))).sum() + 1.42 * len(x)
     lead = pilots.logdensity.max() + entropy - tuning.start_mass
     return Finding.of(lead < -10, lead)
+
+
+@check(
+    Mirrored,
+    "The chains keep to one end of the interval of {where}, but about {value:.0%} of the mass or more is at the other. "
+    "If the two ends are one point, as an angle's are, declare it by constraints.periodic(low, high). Otherwise use "
+    "{for_modes}.",
+    counts="leaf",
+)
+def seam(mirrored: Mirrored) -> Finding:
+    """Reflection is a symmetric move, so the share of draws for which it would be accepted is at most that of the mass
+    which it leads to. A count of 12 is missed by chance once in 160,000 times.
+    """
+    chance = jnp.exp(jnp.minimum(jnp.nan_to_num(mirrored.log_ratios, nan=-jnp.inf), 0))
+    flow, seen = jnp.where(mirrored.usual, chance, 0).mean(-1), 1 - mirrored.usual.mean(-1, dtype=chance.dtype)
+    worst = jnp.argmax(flow - 3 * seen)
+    found = (flow - 3 * seen)[worst] * mirrored.effective > 12
+    return Finding.of(found, flow[worst] / (1 + flow[worst]), mirrored.leaves[worst])
 
 
 @check(

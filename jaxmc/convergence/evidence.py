@@ -131,3 +131,25 @@ class Returns:
     counts: jax.Array  # (step, part)
     leaves: np.ndarray  # that each part belongs to
     always_accepted: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Shifted:
+    """Some chains' log-densities, with the entries in which the chains are far apart shifted by a few of some unit."""
+
+    unmoved: jax.Array
+    by_floats: jax.Array
+    by_radians: jax.Array
+    by_turns: jax.Array
+    spread: jax.Array  # the greatest, between the chains
+    leaf: jax.Array  # that has it
+
+
+@dataclasses.dataclass(frozen=True)
+class Mirrored:
+    """`(entry, draw)` arrays, for entries that crowd one end of their interval, each reflected in its middle."""
+
+    log_ratios: jax.Array  # of the density there to that at the draw
+    usual: jax.Array  # whether the draw is in the crowded half
+    effective: int  # the number of independent draws that these are worth
+    leaves: jax.Array

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.circle import unwrap
 from jaxmc.core.layout import real_parts, stack_rows
 from jaxmc.core.space import Space
 from jaxmc.core.tree import PyTree, is_float, matmul, pytree
@@ -24,14 +25,22 @@ class Monitored:
     space: Space
     free: tuple[int, ...]
 
-    def rows(self, value: PyTree, height: jax.Array) -> jax.Array:
+    def rows(self, value: PyTree, height: jax.Array, centre: jax.Array | None = None) -> jax.Array:
+        """Periodic rows are unwrapped around their `centre`, or else around the chains' circular mean."""
         leaves, part = jax.tree.leaves(value), self.space.part(list(self.free))
         rows = [part.space.unconstrain(part.get(value))] if self.free else []
         for i, floating in self._others:
             parts = real_parts(leaves[i], -2)
             rows.append(parts if floating else _pool(parts))
         dtype = jnp.result_type(self.space.dtype, height)
-        return stack_rows([row.astype(dtype) for row in (*rows, height)])
+        return unwrap(stack_rows([row.astype(dtype) for row in (*rows, height)]), self.periods, centre)
+
+    @property
+    def periods(self) -> jax.Array | None:
+        if not self.space.is_periodic:
+            return None
+        periods = self.space.periods_of([(i, shape) for i, shape, _ in self._blocks])
+        return jnp.append(periods, jnp.inf)
 
     @property
     def floating(self) -> np.ndarray:

@@ -98,6 +98,17 @@ def drift(variances: Variances, groups: Groups) -> tuple[jax.Array, jax.Array]:
     return xp.where(variances.monitor.counts[1] > 0, _both(t / critical, size / _DRIFT_MATTERS), 0), size
 
 
+def between_runs(first: Variances, second: Variances) -> jax.Array:
+    """For two runs of independent chains, seen through one calibration: whether their means differ."""
+    xp, means, errors = namespace(first.offsets), [], 0
+    for run in (first, second):
+        monitor = run.monitor
+        means.append((monitor.means[0] + monitor.counts[1] / monitor.counts.sum() * run.change).mean(-1))
+        errors += _mean_square(run.offsets) / (run.offsets.shape[-1] - 1)
+    gap, spread = xp.abs(means[0] - means[1]), xp.maximum(first.variance, second.variance)
+    return _both(gap / xp.sqrt(errors) / _z(first, 2), gap / xp.sqrt(spread) / _DRIFT_MATTERS)
+
+
 def lingering(monitor: Monitor) -> jax.Array:
     """For each row, the share of draws over 15 standard deviations out, if that is a tail in which chains linger.
 

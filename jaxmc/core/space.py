@@ -11,13 +11,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.core.layout import Layout, spans, stack_rows
-from jaxmc.core.tree import PyTree, all_per_chain, count_chains, pytree, static
+from jaxmc.core.tree import PyTree, all_per_chain, count_chains, namespace, pytree, static
 
 
 class Constraint:
-    """A smooth bijection from unconstrained values. Every method sees chains on the last axis."""
+    """A smooth bijection from unconstrained values, or a periodic map. Every method sees chains on the last axis."""
 
     elementwise = False
+
+    @property
+    def period(self) -> Any:
+        """Of each entry, if the leaf is periodic. Its unconstrained values are then the values themselves."""
+        return None
+
+    def wrap(self, value: jax.Array) -> jax.Array:
+        """A periodic value, brought into its range."""
+        return value
 
     def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the unconstrained values. Raises `ValueError` for a shape that cannot be so constrained."""
@@ -33,6 +42,10 @@ class Constraint:
     def contains(self, value: jax.Array) -> jax.Array:
         """Conditions that must all hold in a chain."""
         raise NotImplementedError
+
+    def outward(self, shape: tuple[int, ...]) -> Any:
+        """A unit step of the unconstrained values, which either way leads towards the bounds."""
+        return 1
 
     def follow(self, value: jax.Array, still: Any) -> tuple[jax.Array, jax.Array]:
         """`value`, held fixed in unconstrained space as the constraint moves from `still` to this one.
@@ -60,13 +73,59 @@ class Space:
     def dtype(self) -> Any:
         return self.layout.float_type
 
+    @property
+    def leaf_periods(self) -> list[Any]:
+        """Each leaf's `Constraint.period`, or None."""
+        return [None if constraint is None else constraint.period for constraint in self.constraints]
+
+    @property
+    def is_periodic(self) -> bool:
+        return any(period is not None for period in self.leaf_periods)
+
+    @property
+    def periods(self) -> Any:
+        """Of the coordinates, as circle.py takes them."""
+        return self.periods_of(list(enumerate(self.free_shapes)))
+
+    def periods_of(self, blocks: Sequence[tuple[int, tuple[int, ...]]]) -> Any:
+        """The `periods` of rows that come in blocks, each given as its leaf's number and its shape."""
+        if not self.is_periodic:
+            return None
+        xp, periods = namespace(self.constraints), [math.inf if p is None else p for p in self.leaf_periods]
+        return xp.concatenate([xp.full(shape, periods[i], self.dtype).ravel() for i, shape in blocks])
+
+    def wrap(self, position: PyTree) -> PyTree:
+        """`position`, with any periodic leaves brought into their ranges."""
+        if not self.is_periodic:
+            return position
+        leaves, structure = jax.tree.flatten(position)
+        return structure.unflatten(x if c is None else c.wrap(x) for c, x in zip(self.constraints, leaves, strict=True))
+
+    def wrap_coordinates(self, coordinates: jax.Array) -> jax.Array:
+        """`wrap`, for unconstrained coordinates, which would otherwise drift off and lose their precision."""
+        if not self.is_periodic:
+            return coordinates
+        return stack_rows(self.wrap(self._by_leaf(coordinates)))
+
+    def unwrap(self, position: PyTree, centre: PyTree) -> PyTree:
+        """`position`, with any periodic entries moved by whole periods to lie nearest to those of `centre`."""
+        leaves, structure = jax.tree.flatten(position)
+        for i, (near, period) in enumerate(zip(jax.tree.leaves(centre), self.leaf_periods, strict=True)):
+            if period is not None:
+                period = jnp.asarray(period, near.dtype)[..., None]
+                leaves[i] -= period * jnp.round((leaves[i] - near) / period)
+        return structure.unflatten(leaves)
+
+    def _by_leaf(self, coordinates: jax.Array) -> list[jax.Array]:
+        shapes = self.free_shapes
+        parts = jax.lax.split(coordinates, [math.prod(shape) for shape in shapes])
+        return [part.reshape(*shape, coordinates.shape[-1]) for part, shape in zip(parts, shapes, strict=True)]
+
     def constrain(self, coordinates: jax.Array) -> tuple[PyTree, jax.Array]:
         """The position, and the log-determinant of the Jacobian: -inf where rounding has left the space."""
-        chains, layout, shapes = coordinates.shape[-1], self.layout, self.free_shapes
-        parts = jax.lax.split(coordinates, [math.prod(shape) for shape in shapes])
+        chains, layout = coordinates.shape[-1], self.layout
         leaves, log_jacobian = [], jnp.zeros(chains, coordinates.dtype)
-        for i, constraint in enumerate(self.constraints):
-            value = parts[i].reshape(*shapes[i], chains)
+        for i, (constraint, value) in enumerate(zip(self.constraints, self._by_leaf(coordinates), strict=True)):
             if constraint is not None:
                 value, terms = constraint.constrain(value, layout.shapes[i])
                 log_jacobian += terms.reshape(-1, chains).sum(0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.errors import check_positive
 from jaxmc.core.latents import Latents
+from jaxmc.core.space import Space
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Traits
@@ -57,6 +58,7 @@ class Adaptive(Kernel):
     fixed: frozenset[str] = static(default=frozenset())
     latents: Latents | None = dataclasses.field(default=None, kw_only=True)  # that the warm-up chose to standardise
     blocked: Any = dataclasses.field(default=None, kw_only=True)  # the share of the pilots' moves that had no chance
+    periods: Any = dataclasses.field(default=None, kw_only=True)  # of the coordinates, as in core/circle.py
     uses_gradient: ClassVar[bool] = False
     shortens: ClassVar[bool] = False  # it multiplies its steps by `shortening`
     standardizes: ClassVar[bool] = False  # it reaches the target only by `evaluate`, `start` and `read`
@@ -79,15 +81,24 @@ class Adaptive(Kernel):
         step = self.default_step(setting.space.dimension) if self.step_size is None else self.step_size
         return self._with(
             step_size=jnp.asarray(step, setting.space.dtype), metric=Metric.of(self.metric, setting.space)
-        )
+        ).in_space(setting.space)
+
+    def in_space(self, space: Space) -> Self:
+        """With what it keeps of that space. The entries of one array may each have a period of their own."""
+        return self._with(periods=space.periods)
+
+    def within_periods(self, step_size: jax.Array, metric: Metric) -> jax.Array:
+        """`step_size`, or less if it would go more than once round a circle. Acceptance alone sets no such limit."""
+        return step_size if self.periods is None else jnp.minimum(step_size, jnp.min(self.periods / metric.widths))
 
     def evaluate(self, target: Target, coordinates: jax.Array) -> Point:
+        wrapped = target.space.wrap_coordinates(coordinates)
         if self.latents is not None:
-            return Point(coordinates, *self.latents.evaluate(target, coordinates, self.uses_gradient))
+            return Point(wrapped, *self.latents.evaluate(target, coordinates, self.uses_gradient))
         if not self.uses_gradient:
-            return Point(coordinates, target.free_logdensity(coordinates))
+            return Point(wrapped, target.free_logdensity(coordinates))
         try:
-            return Point(coordinates, *target.free_gradient(coordinates))
+            return Point(wrapped, *target.free_gradient(coordinates))
         except (ValueError, NotImplementedError) as error:
             raise TypeError(
                 f"{type(self).__name__} needs a gradient, and JAX cannot differentiate this log-density. Use "
@@ -142,7 +153,7 @@ class Adaptive(Kernel):
     def update(self, info: Info, phase: Phase) -> Self:
         point = info.evidence
         return self.update_from(
-            info, whitened_differences(self.metric, point.coordinates, point.gradient, phase), phase
+            info, whitened_differences(self.metric, point.coordinates, point.gradient, phase, self.periods), phase
         )
 
     def update_from(self, info: Info, differences: Differences, phase: Phase) -> Self:
@@ -155,6 +166,8 @@ class Adaptive(Kernel):
             step_size = adapt_step_size(step_size, info.acceptance_probability, counted, self.goal(), phase)
         if "metric" not in self.fixed:
             tuner, step_size, metric = tuner.refit(step_size, metric, phase)
+        if "step_size" not in self.fixed:
+            step_size = self.within_periods(step_size, metric)
         if (blocked := self.blocked) is not None:
             blocked = jnp.where(
                 phase.searching, 0, 0.9 * blocked + 0.1 * self.had_no_chance(info).mean(dtype="float32")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, is_float
 from jaxmc.distributions.law import Law
+from jaxmc.kernels.images import nearby, wrapped_log_prob
 from jaxmc.random.noise import Noise
 
 _NEAR = (0.003, -0.007, 0.011, -0.013)
@@ -35,7 +36,8 @@ def disagrees(noise: Noise, law: Law, target: Target, value: PyTree) -> jax.Arra
             return (x * (1 + point[1] * jnp.finfo(x.dtype).eps)).astype(x.dtype) if is_float(x) else x
 
         nudged = dataclasses.replace(target, context=jax.tree.map(nudge, target.context))
-        return nudged.logdensity(point[0]), law.log_prob(point[0], *given)
+        x = nearby(target.space, point[0], jax.tree.map(lambda pair: pair[0], draws))
+        return nudged.logdensity(target.space.wrap(x)), wrapped_log_prob(law, target.space, x, given)
 
     nudges = jnp.array([0, *_NUDGES, *[0] * (len(_FAR) + 1)])
     joint, own = jax.lax.map(evaluate, (jax.tree.map(points, draws, value), nudges))
@@ -48,5 +50,7 @@ def disagrees(noise: Noise, law: Law, target: Target, value: PyTree) -> jax.Arra
         rounding += eps**0.25
     wrong = jnp.any(jnp.isfinite(gap) & (gap > rounding), 0)
     # The joint must allow the conditional's draws, and the conditional the present value.
-    wrong |= jnp.isfinite(joint[-1]) & (~(joint[0] > -jnp.inf) | (own[-1] == -jnp.inf))
+    wrong |= jnp.isfinite(joint[-1]) & (
+        ~(joint[0] > -jnp.inf) | ((own[-1] == -jnp.inf) & (not target.space.is_periodic))
+    )
     return jnp.sum(wrong & sound.all(0)) >= 2

@@ -245,10 +245,10 @@ def _for_one_chain(kernel: Kernel, logdensity: Any, state: State, args: tuple[An
 
 @compiled(quick=True)
 def _refresh(kernel: Kernel, model: Model, state: State) -> tuple[State, jax.Array]:
-    target, value = model.target(), repeat_chains(state.position, 1)
+    target, value = model.target(), model.space.wrap(repeat_chains(state.position, 1))
     cache = kernel.start(target, value) if state.cache is None else restart(kernel, target, value, state.cache)
     sound = usable(kernel, target, cache)[0]
-    return State(nan_where(~sound, state.position), nan_where(~sound, cache), state.space), sound
+    return State(nan_where(~sound, take_chains(value, 0)), nan_where(~sound, cache), state.space), sound
 
 
 @compiled(quick=True)

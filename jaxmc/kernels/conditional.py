@@ -10,6 +10,7 @@ from jaxmc.core.tree import PyTree, is_float, pytree, static, where
 from jaxmc.kernels.audit import disagrees
 from jaxmc.kernels.base import Kernel, Setting, Targets, Traits, Values
 from jaxmc.kernels.combinator import Stateless
+from jaxmc.kernels.images import wrapped_proposal
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.metropolis import decide
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
@@ -48,10 +49,11 @@ class Conditional(Stateless):
         givens = [target.given(value) for target, value in zip(targets, values, strict=True)]
         draws = draw_together(noise, self.law, givens, common=not any(map(is_float, jax.tree.leaves(values))))
         if targets[0].tempered:  # the conditional is then only a proposal
-            (target,), (old,), (given,), ((new, sound),) = targets, values, givens, draws
-            log_hastings = self.law.log_prob(old, *target.given(new)) - self.law.log_prob(new, *given)
+            (target,), (old,), ((new, sound),) = targets, values, draws
+            new, log_hastings = wrapped_proposal(noise["image"], self.law, target.space, old, new, target.given)
             state, info = decide(noise, target, (old, target.logdensity(old)), (new, sound, log_hastings))
             return state[:1], info
+        draws = [(targets[0].space.wrap(new), sound) for new, sound in draws]
         sounds = [sound & targets[0].space.contains(new) for new, sound in draws]
         moved = tuple(where(sound, new, old) for sound, (new, _), old in zip(sounds, draws, values, strict=True))
         return moved, Info.certain(noise.num_chains, {"invalid": ~(sounds[0] & sounds[-1])})

@@ -57,7 +57,8 @@ class Coordinatewise(Stacked):
         bound = self._with(shape=space.layout.shapes[0])
         given = setting.given[0], jax.eval_shape(bound.index, np.int32(0))
         inner = dataclasses.replace(setting, space=bound.entry_space(space, np.int32(0)), given=given, nested=True)
-        return bound._with(kernel=bind_copies(self.kernel, inner, bound.size, self.shape is not None))
+        bound = bound._with(kernel=bind_copies(self.kernel, inner, bound.size, self.shape is not None))
+        return bound.in_spaces(lambda entry: bound.entry_space(space, entry)) if space.is_periodic else bound
 
     def index(self, entry: Any) -> Any:
         assert self.shape is not None

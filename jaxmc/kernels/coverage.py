@@ -18,6 +18,7 @@ from jaxmc.kernels.conditional import Conditional
 from jaxmc.kernels.coordinatewise import Coordinatewise
 from jaxmc.kernels.enumeration import Enumeration
 from jaxmc.kernels.gibbs import Block
+from jaxmc.kernels.images import usual_images
 from jaxmc.kernels.metropolis import MetropolisHastings
 
 _ROLES = {Conditional: "conditional", Enumeration: "enumeration", MetropolisHastings: "proposal"}
@@ -56,20 +57,25 @@ def covers(kernel: Any, target: Target, old: PyTree, new: PyTree, entries: PyTre
         return covers(kernel.kernel, kernel.entry_target(target, old, entries), old[index], new[index], 0)
     if isinstance(kernel, Combinator):
         return functools.reduce(operator.or_, (covers(child, target, old, new, entries) for child in kernel.children))
+    images = usual_images(target.space, new)
     if isinstance(kernel, Conditional):
-        return kernel.law.log_prob(new, *target.given(old)) > -jnp.inf
+        return jnp.stack([kernel.law.log_prob(x, *target.given(old)) > -jnp.inf for x in images]).any(0)
     if isinstance(kernel, MetropolisHastings):
-        return _proposes(kernel.law, old, new)
+        return _proposes(kernel.law, usual_images(target.space, old), images)
     values, (x,) = kernel.values, jax.tree.leaves(new)
     listed = jax.vmap(lambda value: all_per_chain(value[..., None] == x))(values).any(0)
     # Fractions, or integers with more than one gap, are a grid that was chosen, and no attempt to list them all.
     return listed | jnp.any(values % 1 != 0) | (jnp.ptp(values.astype(float)) > len(values))
 
 
-def _proposes(law: Law, old: PyTree, new: PyTree) -> jax.Array:
-    """A support that moves with the state has no edge. It holds `new` once there, or no longer holds `old`."""
-    pairs = (new, old), (new, new), (old, old), (old, new)
-    there, stays, stayed, back = jax.vmap(law.log_prob)(*jax.tree.map(lambda *x: jnp.stack(x), *pairs))
+def _proposes(law: Law, olds: list[PyTree], news: list[PyTree]) -> jax.Array:
+    """A support that moves with the state has no edge. It holds `new` once there, or no longer holds `old`.
+
+    Each comes as a list of its images, itself first.
+    """
+    pairs = [(x, given[0]) for xs, given in ((news, olds), (news, news), (olds, olds), (olds, news)) for x in xs]
+    log_probs = jax.vmap(law.log_prob)(*jax.tree.map(lambda *x: jnp.stack(x), *pairs))
+    there, stays, stayed, back = log_probs.reshape(4, len(news), -1).max(1)
     return (there > -jnp.inf) | (stays > -jnp.inf) | ~(stayed > -jnp.inf) | (law.is_discrete & (back == -jnp.inf))
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.fusion import unfused
+from jaxmc.core.circle import is_shortest, shortest
 from jaxmc.core.errors import happened
 from jaxmc.core.target import Target
 from jaxmc.core.tree import matmul, pytree, static
@@ -90,9 +91,11 @@ class Ensemble(RandomWalk):
         gamma = jnp.where(kind > 0.98, 1, (0.75 + u / 2) * 2.38 / (2 * size) ** 0.5)  # a whole difference changes mode
         # A little noise lets walkers that lie in a plane, or on one point, leave it.
         blur = 0.01 * self.step_size * self.metric.displace(noise["blur"].normal((size,), x.dtype))
-        stretching = kind < self.stretch
-        new = self.evaluate(target, unfused(jnp.where, (), stretching, a + z * (x - a), x + gamma * (a - b) + blur))
+        stretching, ray = kind < self.stretch, z * shortest(x - a, self.periods)
+        evolved = x + gamma * shortest(a - b, self.periods) + blur
+        new = self.evaluate(target, unfused(jnp.where, (), stretching, a + ray, evolved))
         log_ratio = new.logdensity - state.logdensity + jnp.where(stretching, (size - 1) * jnp.log(z), 0)
+        log_ratio = jnp.where(~stretching | is_shortest(ray, self.periods), log_ratio, -jnp.inf)
         return accept(noise, state, new, new.logdensity, log_ratio)
 
     couple = Kernel.couple

@@ -50,7 +50,9 @@ class HMCWarmup(Warmup):
 
     def update(self, info: Info, phase: Phase) -> Self:
         point, events = info.evidence, info.events
-        differences, count = whitened_differences(self.kernel.metric, point.coordinates, point.gradient, phase)
+        differences, count = whitened_differences(
+            self.kernel.metric, point.coordinates, point.gradient, phase, self.kernel.periods
+        )
         kernel = self.kernel.update_from(info, (differences, count), phase)
         lengths = self.lengths.update(
             differences, count, events["_wall"], events["_rough"], phase.searching, kernel.nested

@@ -62,11 +62,12 @@ class Jumping(Wrapper):
         k, j = Categorical.draw(noise["label"], claims), Categorical.draw(noise["choice"], log_q[:, None])
         z = modes.whiten(k, old.coordinates)
         fresh = jnp.where(j == k, noise["fresh"].normal(z.shape[:1], z.dtype), z)
-        new = self.evaluate(target, modes.restore(j, fresh))
+        new = self.evaluate(target, y := modes.restore(j, fresh))
         old_claim, new_claim = _pick(claims, k), _pick(modes.log_claims(new.coordinates), j)
         terms = (modes.log_volumes - log_q)[:, None]
         log_hastings = _pick(terms, j) - _pick(terms, k) + jnp.sum(fresh**2 - z**2, 0) / 2
         log_ratio = new.logdensity - old.logdensity + (new_claim - old_claim + log_hastings)
+        log_ratio = jnp.where(modes.reaches(j, y), log_ratio, -jnp.inf)
         stay, go = Labelled(old, k, old_claim, k != k), Labelled(new, j, new_claim, j != k)
         chain, info = accept(noise, stay, go, new.logdensity, log_ratio)
         return chain._replace(state=self._place(target, state, chain.state, info.accepted))

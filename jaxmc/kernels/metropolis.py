@@ -12,6 +12,7 @@ from jaxmc.core.tree import PyTree, over_chains, pytree
 from jaxmc.distributions.law import KEY, as_key, cast, check_fit
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, as_leafless
+from jaxmc.kernels.images import wrapped_proposal
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
 from jaxmc.random.noise import Noise
@@ -85,10 +86,11 @@ class MetropolisHastings(Proposing):
 
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
         draws = draw_together(noise["proposal"], self.law, [(x, ()) for x in values])
-        return [
-            (y, sound, self.law.log_prob(x, y) - self.law.log_prob(y, x))
-            for x, (y, sound) in zip(values, draws, strict=True)
-        ]
+        proposals = []
+        for x, (drawn, sound) in zip(values, draws, strict=True):
+            y, log_hastings = wrapped_proposal(noise["image"], self.law, targets[0].space, x, drawn, lambda x: (x, ()))
+            proposals.append((y, sound, log_hastings))
+        return proposals
 
 
 @pytree

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc.core.circle import is_shortest
 from jaxmc.core.errors import whole_number
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static, where
@@ -72,6 +73,7 @@ class NUTS(HMC):
                 (tail.momentum, tip.momentum, tree.momentum), (first, new.tip.momentum, new.momentum)
             )
             weight, momentum = jnp.logaddexp(tree.log_weight, new.log_weight), tree.momentum + new.momentum
+            alive &= self._is_within_one_turn(momentum, step)
             return depth + 1, Branch(new.tip, choice, weight, momentum, alive, new.events, new.acceptance), tail, sign
 
         def growing(carry: Any) -> jax.Array:
@@ -106,6 +108,7 @@ class NUTS(HMC):
 
             def check(back: jax.Array, alive: jax.Array) -> jax.Array:
                 (first, _, before), (right, left, between) = marks[slot - back], marks[slot - back + 1]
+                alive &= self._is_within_one_turn(momentum - before, step)
                 return alive & ~_turned((first, left, between - before), (right, tip.momentum, momentum - between))
 
             alive = jax.lax.fori_loop(0, jax.lax.population_count(leaf & ~(leaf + 1)), check, branch.alive & sound)
@@ -122,6 +125,10 @@ class NUTS(HMC):
         carry = jnp.int32(0), empty, marks
         _, branch, marks = jax.lax.while_loop(lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, carry)
         return branch, marks[0, 0]
+
+    def _is_within_one_turn(self, momentum: jax.Array, step: jax.Array) -> Any:
+        """Whether a piece with that total momentum is shorter than every period. Round a circle it need never turn."""
+        return self.periods is None or is_shortest(step * self.metric.displace(momentum) / 2, self.periods)
 
     def begin_tuning(self, num_chains: int) -> Kernel:
         return super().begin_tuning(num_chains)._with(stands_in=True)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc.core.circle import shortest
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, where
 from jaxmc.kernels.accept import accept
@@ -46,7 +47,7 @@ class RandomWalk(Adaptive):
         """The reflection-maximal coupling (Bou-Rabee et al. 2020), with one accept uniform for both."""
         x, y = map(self.start, targets, values)
         z, factor = self._normal(noise, x), self.shortening(noise)
-        gap = self.metric.whiten(x.coordinates - y.coordinates) / (factor * self.step_size)
+        gap = self.metric.whiten(shortest(x.coordinates - y.coordinates, self.periods)) / (factor * self.step_size)
         along, squared = jnp.sum(z * gap, 0), jnp.sum(gap**2, 0)
         same = jnp.log(noise["meet"].uniform((), z.dtype)) < -along - squared / 2
         first = self._propose(x, factor, z)

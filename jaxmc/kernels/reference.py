@@ -16,7 +16,7 @@ from jaxmc.random.noise import Noise
 
 @pytree
 class Reference:
-    """The Gaussian is over the unconstrained coordinates of the floating leaves, and flat over the others."""
+    """The Gaussian is over the unconstrained coordinates of the floating leaves. It is flat over angles and others."""
 
     prior: Any
     loc: Any = None
@@ -46,7 +46,8 @@ class Reference:
             free = self.coordinates(space, value)
             if free is None:
                 return jnp.zeros(count_chains(value), space.dtype)
-            squares = jnp.sum(((free - self.loc[:, None]) / self.scale[:, None]) ** 2, 0)
+            z, periods = (free - self.loc[:, None]) / self.scale[:, None], _floats(space).space.periods
+            squares = jnp.sum((z if periods is None else jnp.where(periods[:, None] < jnp.inf, 0, z)) ** 2, 0)
             return -0.5 * squares - _floats(space).space.constrain(free)[1]
 
         return evaluate

@@ -89,7 +89,7 @@ class Starts:
         """
 
         def attempt(turn: Any) -> Placed:
-            value = self._draw(noise.at(turn), target.space, turn, reach)
+            value = target.space.wrap(self._draw(noise.at(turn), target.space, turn, reach))
             state = kernel.start(target, value)
             return Placed(state, value, usable(kernel, target, state) & target.space.contains(value))
 
@@ -130,9 +130,16 @@ class Starts:
         u = jax.lax.cond(
             turn < _ATTEMPTS, lambda: noise.uniform(shape[:1], centre.dtype), lambda: jnp.zeros(shape, centre.dtype)
         )
-        free = centre + radius * jnp.where(near(shape[1]), reach, 1).astype(radius.dtype) * (2 * u - 1)
+        free = centre + radius * jnp.where(near(shape[1]), reach, 1).astype(radius.dtype) * (2 * u - 1) * narrowing(
+            part.space
+        )
         exact = (turn == _ATTEMPTS) | ((turn == 0) & (np.arange(shape[1]) == EXACT))
         return where(exact, value, part.set(value, part.space.constrain(free)[0]))
+
+
+def narrowing(space: Space) -> Any:
+    """A factor on each coordinate's dispersal, so that it goes at most once round a circle."""
+    return 1 if space.periods is None else jnp.minimum(space.periods / (2 * RADIUS), 1)[:, None]
 
 
 def near(num_chains: int) -> np.ndarray:

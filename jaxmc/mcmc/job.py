@@ -104,10 +104,10 @@ class Job:
             return self.monitored_position
         return Monitored(Space((None,) * len(self.layout.names), self.layout), ())
 
-    def rows(self, kernel: Kernel, state: Any) -> jax.Array:
+    def rows(self, kernel: Kernel, state: Any, centre: jax.Array | None = None) -> jax.Array:
         """The `monitored` rows of each chain."""
         target = self.model.target()
-        return self.monitored.rows(self.output(kernel.read(target, state)), kernel.height(target, state))
+        return self.monitored.rows(self.output(kernel.read(target, state)), kernel.height(target, state), centre)
 
     def rows_of(self, chosen: jax.Array) -> jax.Array:
         """Which `monitored` rows stand for the `chosen` coordinates. What is recorded goes by the names of leaves."""

@@ -138,7 +138,7 @@ def advance(
         state, counts, monitor, store = carry
         state, counts, store = span.each_piece(segment.thin, to_draw, (state, counts, store))
         late = index >= _quotient(_quotient(segment.draws, segment.stride) + 1, 2)
-        monitor = _when(whole, lambda monitor: monitor.observe(job.rows(kernel, state), late), monitor)
+        monitor = _when(whole, lambda monitor: monitor.observe(job.rows(kernel, state, monitor.centre), late), monitor)
         return shard_chains((state, counts, monitor, store), mesh)
 
     chains = shard_chains(_when(segment.step == 0, reset, chains), mesh)

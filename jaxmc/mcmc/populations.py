@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc.convergence.monitor import Monitor
+from jaxmc.core.circle import shortest, unwrap
 from jaxmc.core.tree import take_chains, where
 from jaxmc.kernels.adaptive import Point
 from jaxmc.kernels.jumping import JumpingHamiltonian
@@ -90,7 +91,7 @@ def _are_alike(old: Population, new: Population) -> jax.Array:
     Chance puts means further apart the more dimensions there are. So the squared distance is estimated without that
     bias, as a product of two halves' gaps, and is allowed four of its standard errors.
     """
-    size, offsets = len(new.mode.centres), old.state.coordinates - new.state.coordinates
+    size, offsets = len(new.mode.centres), shortest(old.state.coordinates - new.state.coordinates, new.mode.periods)
     first, second = (Metric(new.mode.inverses).displace(half).mean(-1) for half in (offsets[:, ::2], offsets[:, 1::2]))
     level = jnp.abs(old.centre[-1] - new.centre[-1]) < 1 + size**0.5 / 2
     return level & (jnp.sum(first * second) < 1.5 + 16 * size**0.5 / _KEPT)
@@ -102,12 +103,14 @@ def _covers(population: Population, points: Point) -> jax.Array:
     In many dimensions, a far mode hardly adds to a point's distance from the centre. But it shows in single
     coordinates, or in where the gradient says that the centre is.
     """
-    mode, own = population.mode, population.state.coordinates
+    mode = population.mode
+    own = unwrap(population.state.coordinates, mode.periods, mode.centres)
 
     def measures(point: Point) -> jax.Array:
-        z = Metric(mode.inverses).displace(point.coordinates - mode.centres[:, None])
+        x = unwrap(point.coordinates, mode.periods, mode.centres)
+        z = Metric(mode.inverses).displace(x - mode.centres[:, None])
         misses = z + Metric(mode.factors).force(point.gradient)
-        entries = (point.coordinates - own.mean(-1, keepdims=True)) / own.std(-1, keepdims=True)
+        entries = (x - own.mean(-1, keepdims=True)) / own.std(-1, keepdims=True)
         return jnp.stack([jnp.sum(z**2, 0), jnp.sum(misses**2, 0), jnp.max(entries**2, 0)])
 
     return jnp.all(measures(points) < 1.5 * measures(population.state).max(-1, keepdims=True) + 6, 0)
@@ -169,5 +172,5 @@ def _population(job: Job, pilots: Any) -> Population:
     bar = jnp.max(heights[1:], where=jnp.diff(heights) > height_gap(kernel.dimension), initial=-jnp.inf)
     sound = state.logdensity >= bar
     state = take_chains(state, jnp.argsort(~sound)[jnp.arange(_KEPT) % sound.sum()])
-    mode, bare = Modes.fit(state, kernel.metric), kernel._with(metric=None, latents=None)
+    mode, bare = Modes.fit(state, kernel.metric, kernel.periods), kernel._with(metric=None, latents=None)
     return Population(mode, bare, state, *Monitor.calibrate(job.rows(kernel, state)), pilots.schedule.step)

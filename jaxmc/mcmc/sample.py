@@ -43,7 +43,7 @@ from jaxmc.mcmc.sharding import as_mesh
 from jaxmc.mcmc.standardize import may_standardize
 from jaxmc.mcmc.storage import Streaming, check_memory, trace_record
 from jaxmc.mcmc.tempered import may_search
-from jaxmc.mcmc.verdict import judge
+from jaxmc.mcmc.verdict import judge_draws
 from jaxmc.random.noise import seed
 
 
@@ -209,7 +209,7 @@ def _draw_and_judge(
     steps, (age, watched) = _known((history.steps, history.warmup))
     segment = Segment.for_draws(steps, num_draws, history.thin, job.plan.padded_chains)
     chains, packs = driver.draw(chains, segment)
-    verdict, last = judge(job, kernel, chains, segment, Past(age + steps, watched))
+    verdict, last = judge_draws(job, kernel, chains, segment, Past(age + steps, watched), packs, history.key_bits)
     rounded = given is not None and _check_precision(job, kernel, given, last, packs)
     if happened(verdict.findings["broken"].found):
         names = [name for name, part in chains.counts.innermost() if happened(part.invalid().any())]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.tracers import is_traced
+from jaxmc.core.circle import unwrap
 from jaxmc.core.devices import to_host
 from jaxmc.core.latents import Latents, Level, Usage
 from jaxmc.core.target import Model
@@ -17,6 +18,7 @@ from jaxmc.kernels.adaptive import Adaptive, Point
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc import warmup
 from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.scouts import bare
 from jaxmc.mcmc.warmup import Pilots
 from jaxmc.tuning.hierarchy import MAX_SIZE, Spread, find_latents
 from jaxmc.tuning.metric import misfit
@@ -53,8 +55,9 @@ def latest(times: Any) -> np.int32:
 
 def is_stale(latents: Latents, pilots: Any, times: Any) -> Any:
     """Whether the pilots have searched their way far from where the `latents` were fitted, with time to fit again."""
-    inputs = latents, pilots.state.own, pilots.schedule
-    latents, x, schedule = inputs if is_traced(inputs) else to_host(inputs)
+    inputs = latents, pilots.state.own, pilots.schedule, bare(pilots.kernel).periods
+    latents, x, schedule, periods = inputs if is_traced(inputs) else to_host(inputs)
+    x = unwrap(x, periods, latents.centre)
     moved = abs(namespace(x).median(x, -1) - latents.centre) > _STALE * latents.sd
     return (
         (moved & latents.levels.parents).any()
@@ -70,12 +73,15 @@ def examine(model: Model, x: jax.Array) -> tuple[Latents, Any]:
     def gradient(points: Any, data: bool) -> Any:
         return _in_batches(model, points, data or not model.has_data)
 
-    x = x if traced else np.asarray(x)
+    x, space = (x, model.space) if traced else to_host((x, model.space))
+    x = unwrap(x, periods := space.periods)
     with np.errstate(all="ignore"):
         plain = gradient(x, True)
         spread = Spread.of(x, plain, gradient)
         rough = spread.half_width < _MAX_FORCE_WITH_DATA * spread.sd  # or else forces cannot shrink so much
-        latents, scales, normal = find_latents(gradient, spread, model.has_data, rough)
+        latents, scales, normal = find_latents(
+            gradient, spread, model.has_data, rough, periods is None or periods == np.inf
+        )
         if not traced and not latents.found.depth:
             return latents, None
         latents, point = _calibrate(model, latents if traced else latents.settled(), x)

@@ -1,15 +1,20 @@
 """The table that `Run.summary` returns."""
 
 import dataclasses
+import functools
 import html
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc.constraints import Periodic
+from jaxmc.core.circle import circular_mean, unwrap
 from jaxmc.core.devices import to_host
-from jaxmc.core.layout import leaf_name
+from jaxmc.core.layout import leaf_name, spans
 from jaxmc.core.tree import take_chains
 from jaxmc.diagnostics.mixing import Series, each_series
 from jaxmc.estimate import standard_error
@@ -38,6 +43,7 @@ class Summary:
 
     Printed, a long table shows its worst rows. `rhat` is nested R-hat if groups shared a start, else split R-hat.
     `modes` lists those that the chains jumped between, if there are several, the heaviest first.
+    For a periodic entry, `mean` and `sd` are circular, and the rest is measured around that mean.
 
     >>> summary = jaxmc.sample(key, lambda p: -jnp.sum(p["a"] ** 2) / 2, {"a": jnp.zeros(2)}).summary()
     >>> summary.names, round(summary["a[1]"]["sd"])
@@ -115,6 +121,8 @@ def summarize(
     if constant:
         more = f" and {len(constant) - 8:,} more" if len(constant) > 8 else ""
         notes = [*notes, f"Constant in every draw, so with no ESS or R-hat: {', '.join(constant[:8])}{more}."]
+    if job.model.space.is_periodic and (job.streaming or job.record is not None):
+        notes = [*notes, "What record= keeps is summarised on a line: for an angle, record its cosine and sine."]
     if num_draws < 4:
         notes = [*notes, "ESS is NaN: it needs at least 4 draws from each chain."]
     verdict = "NOT converged" if problems else "converged"
@@ -141,12 +149,13 @@ def _centres(job: Job, kernel: Any) -> Any:
 def _of_draws(job: Job, packs: tuple[np.ndarray, ...], groups: np.ndarray | None) -> dict[str, np.ndarray]:
     replicates = job.plan.replicates
 
+    def error(x: np.ndarray) -> Any:
+        batches = np.array_split(x, min(job.plan.batches, x.shape[1]), axis=1)
+        return standard_error(np.concatenate([replicates.mean(batch.mean(1)) for batch in batches]))
+
     def row(series: Series) -> list[Any]:
         x = series.x.astype(np.float64)
-        sd, ess = x.std(), np.array([series.ess_bulk(), series.ess_tail()])
-        batches = np.array_split(x, min(job.plan.batches, x.shape[1]), axis=1)
-        means = np.concatenate([replicates.mean(batch.mean(1)) for batch in batches])
-        stderr = standard_error(means)
+        sd, ess, stderr = x.std(), np.array([series.ess_bulk(), series.ess_tail()]), error(x)
         if job.plan.ensemble_size > 1:  # walkers are not independent chains
             ess = np.minimum(ess, (sd / stderr) ** 2)
         return [
@@ -158,7 +167,39 @@ def _of_draws(job: Job, packs: tuple[np.ndarray, ...], groups: np.ndarray | None
             series.rhat() if groups is None else series.nested_rhat(groups),
         ]
 
-    return dict(zip(_COLUMNS, np.concatenate([each_series(row, pack) for pack in packs]).T, strict=True))
+    def circular_row(low: float, period: float, series: Series) -> list[Any]:
+        """With R the length of the mean unit vector, sd = sqrt(-2 log R) in radians (Mardia and Jupp 2000)."""
+        flat, periods = series.x.reshape(1, -1).astype(np.float64), np.array([period])
+        mean, radian = circular_mean(flat, periods), period / (2 * math.pi)
+        x = unwrap(flat, periods, mean).reshape(series.x.shape)
+        angles, cells = (x - mean) / radian, np.array(row(Series(x)))
+        length = np.cos(angles).mean()
+        cells[[0, 1, 5]] = mean[0], radian * np.sqrt(2 * np.log(1 / length)), radian * error(np.sin(angles)) / length
+        cells[[0, 2, 3, 4]] = low + (cells[[0, 2, 3, 4]] - low) % period
+        return list(cells)
+
+    tables = []
+    for pack, circles in zip(packs, _circles(job), strict=True):
+        linear = [entry for entry in range(pack.shape[-1]) if entry not in circles]
+        table = np.empty((pack.shape[-1], len(_COLUMNS)))
+        if linear:
+            table[linear] = each_series(row, pack[..., linear] if circles else pack)
+        for entry, circle in circles.items():
+            table[entry] = each_series(functools.partial(circular_row, *circle), pack[..., entry, None])[0]
+        tables.append(table)
+    return dict(zip(_COLUMNS, np.concatenate(tables).T, strict=True))
+
+
+def _circles(job: Job) -> Iterator[dict[int, tuple[float, float]]]:
+    """For each pack, the lower bound and the period of its entries that are periodic."""
+    layout, space = job.layout, to_host(job.model.space)
+    for members in layout.packs.values():
+        circles = {}
+        for i, span in zip(members, spans(layout.real.shapes[i] for i in members), strict=True):
+            if job.record is None and isinstance(constraint := space.constraints[i], Periodic):
+                lows, periods = (np.full(layout.shapes[i], x).ravel() for x in (constraint.lower, constraint.period))
+                circles |= dict(enumerate(zip(lows, periods, strict=True), span.start))
+        yield circles
 
 
 def _of_moments(job: Job, moments: Moments) -> dict[str, np.ndarray]:

@@ -3,11 +3,13 @@
 If a glance by the scouts finds nothing and the pilots mix, nobody else climbs.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmc._backend.tracers import is_traced
+from jaxmc.core.circle import circular_mean, unwrap
 from jaxmc.core.devices import to_host
 from jaxmc.core.tree import namespace, while_loop
 from jaxmc.kernels.adaptive import Point
@@ -52,6 +54,14 @@ def survey(job: Job, pilots: Any) -> Survey:
     """The summits that the pilots do not move between. Their kernel must be a `Hamiltonian`, or its warm-up."""
     traced, seen = is_traced((job, pilots)), (pilots.state, pilots.schedule.earlier, pilots.schedule.origin)
     point, earlier, origin = seen if traced else to_host(seen)
+    periods = job.model.space.periods if traced else to_host(job.model.space).periods
+    centre = None if periods is None else circular_mean(point.coordinates, periods)
+
+    def unwrapped(point: Point) -> Point:
+        """With any angles around the pilots', so that the two can be compared."""
+        return dataclasses.replace(point, coordinates=unwrap(point.coordinates, periods, centre))
+
+    point, earlier = unwrapped(point), unwrap(earlier, periods, centre)
     xp, x, inputs = namespace(point), point.coordinates, (job.model, bare(pilots.kernel), reach(job, point))
     latents = inputs[1].latents
     standardized = np.False_ if latents is None else xp.asarray(latents.found.depth) > 0
@@ -71,21 +81,21 @@ def survey(job: Job, pilots: Any) -> Survey:
         climbers = climb(
             move, point, starts, lambda climbers, turn: climbers.unfinished(turn, floor), first_radius=radius
         )
-        summits, reached = old.summits.visit(move, climbers, floor)
+        summits, reached = old.summits.visit(move, climbers, floor, periods)
         labels = xp.where(np.array([[_PILOTS], [_EARLIER]]) == old.round, reached, old.labels)
         going = old.round + 1 < xp.where(summits.count > 1, _ROUNDS, _EARLIER)
         return _Progress(old.round + 1, going, summits, labels)
 
     with np.errstate(all="ignore"):
         glimpsed = glance(*inputs, point, scatter(x, origin, 0))
+        scouts, arrived = glimpsed if traced else to_host(glimpsed)
         persist, split = _persist(x, earlier), _split(x, earlier) | _on_two_levels(point)
-        suspect = (
-            persist | split | found_something(point, *(glimpsed if traced else to_host(glimpsed)), floor, standardized)
-        )
+        suspect = persist | split | found_something(point, unwrapped(scouts), arrived, floor, standardized)
         unknown = np.full((2, x.shape[1]), -1, np.int32)
         first = _Progress(np.int32(0), suspect, Summits.none(point), unknown)
         last = while_loop(lambda progress: progress.going, send, first, traced)
-        return _choose(point, last.summits, last.labels, floor, standardized, persist, split)
+        summits = last.summits._replace(point=unwrapped(last.summits.point))
+        return _choose(point, summits, last.labels, floor, standardized, persist, split)
 
 
 def _choose(

@@ -1,5 +1,6 @@
 """The end of a tempered warm-up: a search for modes that the ladder missed, to which the coldest rung then jumps."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -16,7 +17,6 @@ from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.warmup import Pilots, Weighed
 from jaxmc.random.noise import Noise
 from jaxmc.tuning import needles
-from jaxmc.tuning.modes import Modes
 from jaxmc.tuning.summits import Summits
 
 _DRAWS = 512  # of the reference that are screened, for each chain: a few percent of a run's evaluations
@@ -50,6 +50,6 @@ def _weigh(job: Job, pilots: Any, key_bits: jax.Array, summits: Summits, cold: j
     modes = needles.fit(Noise.of(key_bits, 1)["fit"], job.model.target(), summits)
     unseen = needles.missed(modes, cold) & (summits.count > 1)
     count = jnp.where(unseen.any(), modes.count, 1)
-    modes = Modes(modes.centres, modes.factors, modes.inverses, modes.log_masses, count)
+    modes = dataclasses.replace(modes, count=count)
     kernel = JumpingTempering(pilots.kernel.freeze(), modes, unseen & (count > 1))
     return Weighed(kernel, pilots.state, pilots.schedule.step, jnp.array(False))

@@ -1,5 +1,6 @@
 """The verdict on a finished segment: gathering the evidence, and running the checks on it."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,8 @@ from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.gibbs import draws_exactly
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.jumping import Jumping
+from jaxmc.mcmc import perturbations
+from jaxmc.mcmc.follow_up import excuse_short_chains
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import BURN_IN, Chains, Segment
 from jaxmc.mcmc.sharding import shard
@@ -58,6 +61,19 @@ def judge(job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past
         return to_host(compiled(quick=True)(_decide)(job, *inputs)), last
     with np.errstate(all="ignore"):
         return _decide(job, *to_host(inputs)), last
+
+
+def judge_draws(
+    job: Job, kernel: Kernel, chains: Chains, segment: Segment, past: Past, packs: Any, key_bits: jax.Array
+) -> tuple[Verdict, PyTree]:
+    """`judge`, and then the checks that cost further evaluations, and so are not made in each round of burn-in."""
+    verdict, last = judge(job, kernel, chains, segment, past)
+    findings = dict(verdict.findings)
+    if perturbations.may_perturb(job):
+        new = perturbations.look_for_drift(job, last) | perturbations.look_across_seams(job, last, packs)
+        findings |= (new if is_traced(new) else to_host(new)) | perturbations.excuse_padding(job, last, findings)
+    findings |= excuse_short_chains(job, kernel, chains, key_bits, segment.length, findings)
+    return dataclasses.replace(verdict, findings=findings), last
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))

@@ -12,6 +12,7 @@ from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Tuning
 from jaxmc.convergence.findings import Findings
 from jaxmc.convergence.monitor import Monitor
+from jaxmc.core.circle import unwrap
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.tree import PyTree, pytree, take_chains, while_loop
 from jaxmc.kernels.adaptive import Point
@@ -19,7 +20,7 @@ from jaxmc.kernels.base import Kernel, Traits
 from jaxmc.kernels.combinator import log_volume
 from jaxmc.kernels.hmc_warmup import HMCWarmup
 from jaxmc.kernels.jumping import may_jump
-from jaxmc.mcmc.init import EXACT, RADIUS, Starts, complaint, near
+from jaxmc.mcmc.init import EXACT, RADIUS, Starts, complaint, narrowing, near
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
 from jaxmc.random.noise import Noise
@@ -134,7 +135,9 @@ def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times:
         following = jnp.where(on_peak, reach * jnp.clip(jax.lax.rsqrt(drops.max()), 1 / 32, 1 / 4), 0).astype("float32")
         if (point := _as_point(job, kernel, state)) is not None:
             mean = jax.nn.logsumexp(point.logdensity[inner]) - np.log(inner.sum())
-            log_mass = (mean + size * jnp.log(2 * RADIUS * reach)).astype("float32")
+            log_mass = (mean + size * jnp.log(2 * RADIUS * reach) + jnp.log(narrowing(job.model.space)).sum()).astype(
+                "float32"
+            )
         schedule = dataclasses.replace(schedule, origin=schedule.earlier[:, EXACT])
         if (
             may_jump(kernel) and job.model.may_have_scale
@@ -154,13 +157,16 @@ def _as_point(job: Job, kernel: Kernel, state: Any) -> Point | None:
     return Point(free, kernel.height(target, state) + space.constrain(free)[1])
 
 
-def rows(job: Job, kernel: Kernel, state: Any) -> jax.Array:
-    """What the pilots are compared by: their coordinates, as the kernel has them, and their log-densities."""
+def rows(job: Job, kernel: Kernel, state: Any, centre: jax.Array | None = None) -> jax.Array:
+    """What the pilots are compared by: their coordinates, as the kernel has them, and their log-densities.
+
+    Angles are unwrapped as by `Monitored.rows`.
+    """
     target = job.model.target()
     height = kernel.height(target, state)
     if isinstance(state, Point):
-        return stack_rows([state.coordinates, height])
-    return job.monitored_position.rows(kernel.read(target, state), height)
+        return unwrap(stack_rows([state.coordinates, height]), job.monitored_position.periods, centre)
+    return job.monitored_position.rows(kernel.read(target, state), height, centre)
 
 
 def _tuning_is_tiny(job: Job, pilots: Pilots, *_: Any) -> bool:
@@ -181,7 +187,7 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine
         state, info = kernel.advance(now, target, pilots.state)
 
         def measure() -> tuple[jax.Array, jax.Array | None]:
-            return rows(job, kernel, state), log_volume(kernel)
+            return rows(job, kernel, state, pilots.schedule.centre), log_volume(kernel)
 
         patient = (pilots.schedule.step < _PATIENCE) | (not surveyed)
         schedule, phase = pilots.schedule.count_step(now["cull"], measure, least_spread, patient)

@@ -101,6 +101,7 @@ class Survey:
     part: Curvature  # of the terms that the change of variables is to follow
     data: Any  # whether those include the sums over rows of data
     allowed: Any  # which coordinates may be scales
+    linear: Any  # and which may be latents: an angle in standard units would have no fixed period
 
     def start(self) -> Peeling:
         xp, centre = namespace(self.spread), self.spread.centre
@@ -150,7 +151,7 @@ class Survey:
         affected = (xp.abs(effect * (move != 0)).max(1) > _FAINT) & (strength <= _STRONG) & (now.precision > 0)
         members, linked = _lowest(added, affected, xp.abs(xp.diagonal(self.part.change)) > _WEAK)
         growth, bend = xp.abs(xp.diagonal(added)), xp.abs(xp.diagonal(moved.change - self.part.change))
-        members &= bend < _KINK * growth
+        members &= (bend < _KINK * growth) & self.linear
 
         # Judge the scales again, by these members alone.
         effect = effect * members[:, None] * ((move != 0) & ~members)
@@ -184,7 +185,9 @@ class Survey:
         )
 
 
-def find_latents(gradient: Gradient, spread: Spread, has_data: bool, rough: Any) -> tuple[Latents, Any, Any]:
+def find_latents(
+    gradient: Gradient, spread: Spread, has_data: bool, rough: Any, linear: Any
+) -> tuple[Latents, Any, Any]:
     """The latents, which coordinates are their scales, and whether their priors are normal.
 
     The levels' `precision` and `gradient` are those at the centre, from which the secant is still to be taken off.
@@ -193,7 +196,7 @@ def find_latents(gradient: Gradient, spread: Spread, has_data: bool, rough: Any)
     """
     xp, unit = namespace(spread), spread.half_width
     whole = Curvature.at(gradient, True, spread.centre, unit)
-    survey = Survey(gradient, spread, whole, whole, np.False_, np.True_)
+    survey = Survey(gradient, spread, whole, whole, np.False_, np.True_, linear)
     end = survey.start()
     if xp is not np or survey.strength(survey.effects(end), 0).max() > _STRONG:
         if has_data:
@@ -201,7 +204,7 @@ def find_latents(gradient: Gradient, spread: Spread, has_data: bool, rough: Any)
             data = narrow.strength(narrow.effects(end)).max() <= _STRONG
             bent = xp.abs(xp.diagonal(whole.change)) * spread.sd / unit > 2 * _WEAK * end.precision
             part = jax.tree.map(lambda a, b: xp.where(data, a, b), whole, narrow.part)
-            survey = Survey(gradient, spread, whole, part, data, ~data | (rough & bent))
+            survey = Survey(gradient, spread, whole, part, data, ~data | (rough & bent), linear)
         end = _until_done(survey.peel, end)
     levels = end.levels
     levels = Level(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from jaxmc.core.circle import shortest
 from jaxmc.core.space import Space
 from jaxmc.core.tree import PyTree, matmul, namespace, pytree
 
@@ -50,6 +51,11 @@ class Metric:
     def log_volume(self) -> jax.Array:
         return jnp.log(jnp.diagonal(self.factor) if self.dense else self.factor).sum()
 
+    @property
+    def widths(self) -> jax.Array:
+        """Each coordinate's standard deviation."""
+        return jnp.linalg.norm(self.factor, axis=-1) if self.dense else self.factor
+
     def displace(self, z: jax.Array) -> jax.Array:
         """F z."""
         return _times(self.factor, z) if self.dense else self.factor[:, None] * z
@@ -68,9 +74,9 @@ def _times(matrix: jax.Array, columns: jax.Array) -> jax.Array:
     return jnp.sum(matrix[..., None] * columns, 1) if len(matrix) * columns.size <= 1024 else matmul(matrix, columns)
 
 
-def contrasts(values: jax.Array, lag: jax.Array) -> jax.Array:
+def contrasts(values: jax.Array, lag: jax.Array, periods: Any = None) -> jax.Array:
     """Differences between chains `lag` apart. They have the population's covariance, and need no mean."""
-    return (values - jnp.roll(values, lag, -1)) * math.sqrt(0.5)
+    return shortest(values - jnp.roll(values, lag, -1), periods) * math.sqrt(0.5)
 
 
 def misfit(coordinates: Any, gradient: Any) -> Any:

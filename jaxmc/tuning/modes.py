@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc.core.circle import is_shortest, shortest, unwrap
 from jaxmc.core.tree import pytree
 from jaxmc.tuning.metric import Metric
 
@@ -26,14 +27,15 @@ class Modes:
     inverses: jax.Array
     log_masses: jax.Array  # estimated
     count: Any  # or None for all, which outside a trace is known
+    periods: Any = None  # of the coordinates, alike for each mode. A mode reaches half a period from its centre.
 
     @staticmethod
-    def fit(point: Any, metric: Metric) -> "Modes":
+    def fit(point: Any, metric: Metric, periods: Any) -> "Modes":
         """One mode, with no leading axis, from chains at `point` in a region whose covariance is the `metric`.
 
         For a Gaussian, x + Cov gradient is the centre at every x, and the mass follows from any one log-density.
         """
-        x, size = point.coordinates, metric.dimension
+        x, size = unwrap(point.coordinates, periods), metric.dimension
         centre = _median(x + metric.displace(metric.force(point.gradient)))
         inverse = metric.whiten(jnp.eye(size, dtype=x.dtype)) if metric.dense else 1 / metric.factor
         z = Metric(inverse).displace(x - centre[:, None])
@@ -42,7 +44,7 @@ class Modes:
         log_volume = metric.log_volume + jnp.log(jnp.minimum(2 * z.std(-1), 1)).sum()
         log_mass = _median(point.logdensity + squares / 2) + log_volume + size / 2 * math.log(2 * math.pi)
         log_mass = jnp.where(jnp.isfinite(log_mass), log_mass, -jnp.inf)
-        return Modes(centre, metric.factor, inverse, log_mass, None)
+        return Modes(centre, metric.factor, inverse, log_mass, None, periods)
 
     @property
     def size(self) -> Any:
@@ -76,6 +78,10 @@ class Modes:
     def restore(self, labels: jax.Array, z: jax.Array) -> jax.Array:
         return self.by_label(labels, lambda k: self.centres[k][:, None] + Metric(self.factors[k]).displace(z))
 
+    def reaches(self, labels: jax.Array, x: jax.Array) -> Any:
+        """Whether points that `restore` gave are near enough to their modes for `whiten` to undo it."""
+        return self.periods is None or is_shortest(x - self.centres[labels].T, self.periods[0])
+
     def log_densities(self, x: jax.Array) -> jax.Array:
         """`(mode, chain)`: of each mode's Student t."""
         size, volumes = len(x), self.log_volumes
@@ -97,7 +103,8 @@ class Modes:
         return jax.lax.fori_loop(1, self.size, lambda k, out: jnp.where(labels == k, fn(k), out), fn(0))
 
     def _whiten(self, k: Any, x: jax.Array) -> jax.Array:
-        return Metric(self.inverses[k]).displace(x - self.centres[k][:, None])
+        periods = None if self.periods is None else self.periods[0]
+        return Metric(self.inverses[k]).displace(shortest(x - self.centres[k][:, None], periods))
 
 
 def _median(values: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Modes so narrow that they have no mass when hot, which tempering therefore misses, found by climbing instead."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.circle import shortest, unwrap
 from jaxmc.core.target import Model, Target
 from jaxmc.core.tree import is_float, pytree, take_chains, where
 from jaxmc.random.noise import Noise
@@ -55,11 +57,12 @@ def search(
     A change of sign is a common symmetry, which a prior or a skew may bend, so the images are of several sizes.
     """
     cold, starts = (x[:, np.arange(_PARTY) * x.shape[1] // _PARTY] for x in (cold, starts))
-    metric, anchors = _round_metric(cold), Slope.of(target, cold)
+    periods = target.space.periods
+    metric, anchors = _round_metric(unwrap(cold, periods)), Slope.of(target, cold)
     top = anchors.logdensity.max()
 
     def move(x: jax.Array, step: jax.Array) -> tuple[Slope, jax.Array]:
-        point = Slope.of(target, x + metric.displace(step))
+        point = Slope.of(target, target.space.wrap_coordinates(x + metric.displace(step)))
         return point, metric.force(point.gradient)
 
     def screen(turn: Any, best: Any) -> Any:
@@ -77,7 +80,7 @@ def search(
         mirrored = -summits.point.coordinates[:, found] * np.linspace(0.5, 1.5, _PARTY, dtype=cold.dtype)
         below = jnp.stack([cold, starts, steep, mirrored])[party]
         climbers = climb(move, anchors, below, lambda climbers, turn: climbers.unfinished(turn, floor))
-        return summits.visit(move, climbers, floor)[0]
+        return summits.visit(move, climbers, floor, periods)[0]
 
     summits = jax.lax.fori_loop(0, 4, send, Summits.none(anchors))
     return summits._replace(variance=summits.variance * metric.factor[0] ** 2)
@@ -86,29 +89,30 @@ def search(
 def fit(noise: Noise, target: Target, summits: Summits) -> Modes:
     """A Gaussian at each summit, refitted again and again to the gradients at its own draws, as a metric is."""
     size, dtype = summits.point.coordinates.shape[0], summits.point.coordinates.dtype
+    periods = target.space.periods
     count = max(_PARTY, 4 * size) if size <= _MAX_DENSE else _PARTY
 
     def first(k: Any) -> Modes:
         factor = jnp.full(size, jnp.sqrt(summits.variance[k]) / 2, dtype)
         factor, top = jnp.diag(factor) if size <= _MAX_DENSE else factor, take_chains(summits.point, k)
-        return Modes(top.coordinates, factor, factor, top.logdensity, None)
+        return Modes(top.coordinates, factor, factor, top.logdensity, None, periods)
 
     def refit(turn: Any, mode: Modes) -> Modes:
         z, metric = noise.resized(count).at(turn).normal((size,), dtype), Metric(mode.factors)
         point = Slope.of(target, mode.centres[:, None] + metric.displace(z))
         scatter = Scatter.empty(metric, True).add(*winsorized(z, metric.force(point.gradient)))
-        new = Modes.fit(point, scatter.refit(metric, 4 * count))
+        new = Modes.fit(point, scatter.refit(metric, 4 * count), periods)
         # The centre moves only once the width is about right, and not far, lest it leave its basin.
-        shift = metric.whiten((new.centres - mode.centres)[:, None])
+        shift = metric.whiten(shortest((new.centres - mode.centres)[:, None], periods))
         near = jnp.sum(shift**2) < 1 + size / 4
-        return Modes(jnp.where(near, new.centres, mode.centres), new.factors, new.inverses, new.log_masses, None)
+        return dataclasses.replace(new, centres=jnp.where(near, new.centres, mode.centres))
 
     def each(k: Any, modes: Modes) -> Modes:
         mode = jax.lax.fori_loop(0, _FITS, refit, first(k))
         return jax.tree.map(lambda all, one: all.at[k].set(one), modes, mode)
 
     modes = jax.lax.fori_loop(0, summits.count, each, jax.vmap(first)(jnp.arange(MAX_SUMMITS)))
-    return Modes(modes.centres, modes.factors, modes.inverses, modes.log_masses, summits.count).heaviest()[0]
+    return dataclasses.replace(modes, count=summits.count).heaviest()[0]
 
 
 def missed(modes: Modes, x: jax.Array) -> jax.Array:

@@ -59,6 +59,11 @@ class Schedule:
             new, step=self.step, window_end=self.step + window, discards=self.discards, origin=self.origin
         )
 
+    @property
+    def centre(self) -> jax.Array:
+        """Each row's median when the window began, or in the first window its value at the start."""
+        return jnp.where(jnp.isnan(self.quartiles[1]), jnp.append(self.origin, 0), self.quartiles[1])
+
     def goes_on(self, until: Any, refine: Any) -> Any:
         return (self.step < until) & (self.step < self.search_end + refine * self.refinement)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxmc.core.circle import shortest
 from jaxmc.core.tree import namespace, take_chains, while_loop
 from jaxmc.tuning.climb import Climbers, Move, rounding
 
@@ -26,7 +27,7 @@ class Summits(NamedTuple):
         point = jax.tree.map(lambda x: np.zeros((*x.shape[:-1], MAX_SUMMITS), x.dtype), like)
         return Summits(point, np.ones(MAX_SUMMITS, like.coordinates.dtype), np.int32(0))
 
-    def visit(self, move: Move, climbers: Climbers, floor: Any) -> tuple["Summits", Any]:
+    def visit(self, move: Move, climbers: Climbers, floor: Any, periods: Any) -> tuple["Summits", Any]:
         """With the new summits above `floor` that climbers have arrived at, and each climber's summit, or -1.
 
         The very first is the highest climber, arrived or not, since the bulk of a funnel has no summit.
@@ -53,7 +54,7 @@ class Summits(NamedTuple):
 
             def descend(carry: Any) -> Any:
                 turn, same = carry
-                between = x + xp.asarray(_ALONG, x.dtype)[turn] * (top.coordinates[:, None] - x)
+                between = x + xp.asarray(_ALONG, x.dtype)[turn] * shortest(top.coordinates[:, None] - x, periods)
                 return turn + 1, same & (move(between, 0 * x)[0].logdensity >= lowest)
 
             lowest = height - _DEPTH - rounding(height)

@@ -68,12 +68,12 @@ class Tuner:
 
 
 def whitened_differences(
-    metric: Metric, coordinates: jax.Array, gradient: jax.Array | None, phase: Phase
+    metric: Metric, coordinates: jax.Array, gradient: jax.Array | None, phase: Phase, periods: Any
 ) -> Differences:
     """Between pairs of pilots, of their positions and then of any gradients; and how many pairs are usable."""
     lag = 2 + 7 * phase.step % (coordinates.shape[-1] // 2 - 1) * 2  # even, so odd and even chains stay independent
     forces = [] if gradient is None else [contrasts(metric.force(gradient), lag)]
-    return winsorized(metric.whiten(contrasts(coordinates, lag)), *forces)
+    return winsorized(metric.whiten(contrasts(coordinates, lag, periods)), *forces)
 
 
 def adapt_step_size(step_size: jax.Array, acceptance: jax.Array, counted: Any, goal: Any, phase: Phase) -> jax.Array:
