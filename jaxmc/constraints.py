@@ -253,7 +253,10 @@ class PositiveDefinite(Constraint):
     def constrain(self, free: jax.Array, shape: Shape) -> tuple[jax.Array, jax.Array]:
         size = shape[-1]
         logs, below = free[..., :size, :], free[..., size:, :]
-        factor = _unit_lower(below, shape) * jnp.exp(logs)[..., None, :]
+        unit = _unit_lower(below, shape)
+        factor = unit * jnp.exp(logs)[..., None, :]
+        # In a longer row the diagonal is lost to rounding, and a log-density would see a singular matrix.
+        logs = jnp.where(jnp.sum(unit**2, -2) * jnp.finfo(free.dtype).eps < 1 / 8, logs, -jnp.inf)
         matrix = jnp.sum(factor[..., None, :, :] * factor[..., None, :, :, :], -2)
         return matrix, jnp.concatenate([(size + 1) * logs + math.log(2), jnp.log(jnp.cosh(below))], -2)
 

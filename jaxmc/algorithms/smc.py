@@ -13,6 +13,7 @@ from jaxmc._backend.tracers import is_traced
 from jaxmc.algorithms.edges import exceeds_floats, find_start
 from jaxmc.algorithms.islands import ISLANDS, are_balanced, islands_of, resample
 from jaxmc.algorithms.missed_modes import Weighted, include_missed_modes
+from jaxmc.constraints import Periodic
 from jaxmc.convergence.monitor import Monitored
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened, whole_number
@@ -41,6 +42,10 @@ _IMBALANCED = (
 _BEYOND = (
     "The posterior has mass that floats cannot hold, too near a bound, zero or infinity: use a prior with less mass "
     "there, or write the model in the variable's logarithm or logit."
+)
+_OUT_OF_RANGE = (
+    "The prior draws outside the range of constraints.periodic. Give that the range of the prior, such as "
+    "periodic(-pi, pi) for a von Mises."
 )
 _PILED = (
     "The prior's draws pile up where floats end: give each such variable a leaf of its own with a constraint, or if "
@@ -87,6 +92,9 @@ def smc(
     model = Model.of(lambda x, *args: law.density(x, None) + log_likelihood(x, *args), space, args)
     kernel = kernel.bind(Setting.of(model, args, count, nested=True))
     (problem, kernel), key_bits = stopped((Problem(model, reference), kernel)), seed(key)
+    outside = space.is_periodic and _leaves_range(problem, key_bits, count)
+    if happened(outside):
+        raise ValueError(_OUT_OF_RANGE)
     particles, result, broken, coarse, beyond = _run(problem, kernel, key_bits, count)
     if happened(coarse):
         raise ValueError(COARSE)
@@ -97,12 +105,20 @@ def smc(
         )
     packs, log_weights, reliable = include_missed_modes(problem, particles, result, key_bits)
     rounded = as_draws(model, packs, log_weights, broken).rounded(model.density, (log_likelihood, prior), given)
-    broken, reliable = broken | rounded, reliable & ~rounded
+    broken, reliable = broken | rounded | outside, reliable & ~(rounded | outside)
     source = as_draws(model, packs, log_weights, broken, islands_of(count))
     causes = {_BEYOND: beyond, _PILED: piled, _IMBALANCED: ~reliable}
     possible = [advice for advice, flag in causes.items() if is_traced(flag) or flag]
     advice = " Or: ".join(possible) if is_traced(reliable) else next(iter(possible), _IMBALANCED)
     return WeightedDraws(reliable & ~beyond & jnp.logical_not(piled), source, influence(model), advice)
+
+
+@compiled(quick=True, static=(2,))
+def _leaves_range(problem: Problem, key_bits: jax.Array, count: int) -> jax.Array:
+    """Whether over 1% of the prior's draws lie outside the range of some periodic entry, and so would be cut off."""
+    space, draws = problem.model.space, problem.law.draw(Noise.of(key_bits, count)["prior"])[0]
+    pairs = zip(space.constraints, jax.tree.leaves(draws), strict=True)
+    return jnp.stack([c.contains(x).mean(-1).min() < 0.99 for c, x in pairs if isinstance(c, Periodic)]).any()
 
 
 @pytree

@@ -112,7 +112,7 @@ def edge(last: LastDraw) -> Finding | None:
 @check(
     Shifted,
     "{where} has drifted off, to about {value:.1g}, where its floats lose their precision. If it holds angles, or "
-    "places in a periodic box, declare it by constraints.periodic(low, high). Otherwise give it a prior, or use float64.",
+    "places in a periodic box, declare it by constraints.periodic(low, high). If not, give it a prior, or use float64.",
     counts="leaf",
 )
 def unwrapped(shifted: Shifted) -> Finding:

@@ -19,7 +19,7 @@ from jaxmc._backend.tracers import is_traced
 from jaxmc.core.devices import to_host
 from jaxmc.core.layout import Layout
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, count_chains, is_float, is_key, namespace, take_chains, where
+from jaxmc.core.tree import PyTree, all_per_chain, count_chains, is_float, is_key, namespace, take_chains, where
 
 # Whether the second positions are in the support, given the first. They differ in one entry: the last argument is a
 # tree with its flat index for its leaf, and -1 for the others.
@@ -99,7 +99,8 @@ def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, boo
     count, dtype = count_chains(draws), target.space.dtype
     draws = jax.tree.map(lambda x: jnp.concatenate([x, x], -1), draws)
     (leaves, structure), sign = jax.tree.flatten(draws), _signs(2 * count).astype(dtype)
-    logdensity = functools.partial(within_bounds, target.logdensity) if any(discrete.values()) else target.logdensity
+    once_round = functools.partial(_once_round, target, draws) if target.space.is_periodic else target.logdensity
+    logdensity = functools.partial(within_bounds, once_round) if any(discrete.values()) else once_round
 
     def rows(i: int) -> tuple[Any, ...]:
         values = leaves[i].reshape(-1, 2 * count).astype(dtype)
@@ -114,7 +115,7 @@ def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, boo
         at = functools.partial(_put, draws, leaf, entry)
 
         def inside(x: jax.Array) -> jax.Array:
-            return covers(draws, at(x), entries)
+            return covers(draws, target.space.wrap(at(x)), entries)
 
         if all(discrete.values()):
             scale = jnp.ones((), dtype)
@@ -145,6 +146,13 @@ def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, boo
         return Lines(leaf, entry, whole[None], inner, outer, steps, suspect, heights[4:], covered[4:])
 
     return jax.lax.map(along, tuple(map(jnp.concatenate, zip(*map(rows, discrete), strict=True))))
+
+
+def _once_round(target: Target, draws: PyTree, position: PyTree) -> jax.Array:
+    """The log-density, with each circle cut open opposite the `draws`, so that it goes on across the seam."""
+    pairs = zip(*map(jax.tree.leaves, (position, target.space.unwrap(position, draws))), strict=True)
+    near = jnp.stack([all_per_chain(x == image) for x, image in pairs if is_float(x)]).all(0)
+    return jnp.where(near, target.logdensity(target.space.wrap(position)), -jnp.inf)
 
 
 def _edges(

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from jaxmc.core.errors import check_positive
 from jaxmc.core.latents import Latents
-from jaxmc.core.space import Space
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Traits
@@ -80,12 +79,10 @@ class Adaptive(Kernel):
         setting.need_density(type(self).__name__)
         step = self.default_step(setting.space.dimension) if self.step_size is None else self.step_size
         return self._with(
-            step_size=jnp.asarray(step, setting.space.dtype), metric=Metric.of(self.metric, setting.space)
-        ).in_space(setting.space)
-
-    def in_space(self, space: Space) -> Self:
-        """With what it keeps of that space. The entries of one array may each have a period of their own."""
-        return self._with(periods=space.periods)
+            step_size=jnp.asarray(step, setting.space.dtype),
+            metric=Metric.of(self.metric, setting.space),
+            periods=setting.space.periods,
+        )
 
     def within_periods(self, step_size: jax.Array, metric: Metric) -> jax.Array:
         """`step_size`, or less if it would go more than once round a circle. Acceptance alone sets no such limit."""

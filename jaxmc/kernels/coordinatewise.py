@@ -58,7 +58,12 @@ class Coordinatewise(Stacked):
         given = setting.given[0], jax.eval_shape(bound.index, np.int32(0))
         inner = dataclasses.replace(setting, space=bound.entry_space(space, np.int32(0)), given=given, nested=True)
         bound = bound._with(kernel=bind_copies(self.kernel, inner, bound.size, self.shape is not None))
-        return bound.in_spaces(lambda entry: bound.entry_space(space, entry)) if space.is_periodic else bound
+        if not jnp.ndim(space.leaf_periods[0] if space.is_periodic else 0):
+            return bound
+        return bound.each_copy(  # since each entry has a period of its own
+            lambda copy, entry: copy.bind(dataclasses.replace(inner, space=bound.entry_space(space, entry))),
+            jnp.arange(bound.size, dtype=jnp.int32),
+        )
 
     def index(self, entry: Any) -> Any:
         assert self.shape is not None

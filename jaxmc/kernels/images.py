@@ -36,7 +36,8 @@ def wrapped_proposal(
     if not space.is_periodic:
         return new, law.log_prob(old, *given(new)) - forward
     there, back = (space.unwrap(to, law.draw(noise, *given(at))[0]) for at, to in ((old, drawn), (new, old)))
-    (there, back, draws, (returns, structure)) = *map(jax.tree.leaves, (there, back, drawn)), jax.tree.flatten(old)
+    there, back, draws = map(jax.tree.leaves, (there, back, drawn))
+    returns, structure = jax.tree.flatten(old)
     for i in _periodic_leaves(space):
         beside = (law.log_prob(turned(space, drawn, turns, [i]), *given(old)) for turns in (-1, 1))
         circular = functools.reduce(operator.and_, (abs(x - forward) < _SAME * (1 + abs(forward)) for x in beside))

@@ -6,8 +6,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.space import Space
-from jaxmc.kernels.adaptive import Adaptive
 from jaxmc.kernels.base import Kernel, Setting, has_tuning
 from jaxmc.kernels.combinator import Combinator, Wrapper
 
@@ -28,15 +26,6 @@ class Stacked(Wrapper):
         if len(new) != len(copies):
             raise TypeError(f"Inside {type(self).__name__}, what freeze() returns must have a begin_tuning of its own.")
         return self._with(kernel=rebuild(new))
-
-    def in_spaces(self, space_of: Callable[[jax.Array], Space]) -> Self:
-        """With each copy in a space of its own, where it was bound in the first's. Only their periods can differ."""
-
-        def own(kernel: Kernel, number: jax.Array) -> Kernel:
-            copies, rebuild = own_copies(kernel)
-            return rebuild([copy.in_space(space_of(number)) if isinstance(copy, Adaptive) else copy for copy in copies])
-
-        return self.each_copy(own, jnp.arange(self.size, dtype=jnp.int32))
 
     def begin_tuning(self, num_chains: int) -> Self:
         return self.each_copy(lambda kernel: kernel.begin_tuning(num_chains))
