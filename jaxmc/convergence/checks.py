@@ -117,11 +117,9 @@ def edge(last: LastDraw) -> Finding | None:
 )
 def unwrapped(shifted: Shifted) -> Finding:
     """Chains that are far apart have drifted if the last digits matter, or if whole turns of 2 pi change nothing."""
-    size = jnp.median(jnp.abs(shifted.unmoved))
-    floats, radians, turns = (
-        jnp.sort(jnp.abs(x - shifted.unmoved))[len(x) // 2] - 8 * jnp.finfo(x.dtype).eps * size
-        for x in (shifted.by_floats, shifted.by_radians, shifted.by_turns)
-    )
+    heights = shifted.heights
+    rounding = 8 * jnp.finfo(heights.dtype).eps * jnp.abs(heights[0]).mean()
+    floats, radians, turns = jnp.sort(jnp.abs(heights[1:] - heights[0]), -1)[:, heights.shape[1] // 2] - rounding
     found = ((floats > 0.05) & (floats < jnp.inf)) | ((radians > 0.02) & (turns < radians / 5))
     return Finding.of(found, shifted.spread, shifted.leaf)
 

@@ -137,10 +137,7 @@ class Returns:
 class Shifted:
     """Some chains' log-densities, with the entries in which the chains are far apart shifted by a few of some unit."""
 
-    unmoved: jax.Array
-    by_floats: jax.Array
-    by_radians: jax.Array
-    by_turns: jax.Array
+    heights: jax.Array  # (4, chain): unshifted, and then by floats, by radians and by whole turns
     spread: jax.Array  # the greatest, between the chains
     leaf: jax.Array  # that has it
 

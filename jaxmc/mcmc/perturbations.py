@@ -59,7 +59,7 @@ def _shift(job: Job, last: PyTree, leaves: tuple[int, ...]) -> Findings:
     )
     points = jnp.stack([x, x + steps * jnp.spacing(x), x + steps, x + 2 * math.pi * steps])
     heights = jax.lax.map(lambda x: job.model.target().logdensity(_with_rows(value, leaves, x)), points)
-    return CHECKS.run(Shifted(*heights, spread.max(), _owners(job.model.space, leaves)[spread.argmax()]))
+    return CHECKS.run(Shifted(heights, spread.max(), _owners(job.model.space, leaves)[spread.argmax()]))
 
 
 def _spread(x: Any) -> Any:
@@ -165,7 +165,7 @@ def _constants_matter(job: Job, last: PyTree) -> jax.Array:
 
 def _floats(space: Space) -> list[int]:
     pairs = enumerate(zip(space.layout.dtypes, space.layout.shapes, strict=True))
-    return [i for i, (dtype, shape) in pairs if jnp.issubdtype(dtype, jnp.floating) and math.prod(shape)]
+    return [i for i, (dtype, shape) in pairs if jnp.issubdtype(dtype, jnp.floating) and 0 not in shape]
 
 
 def _rows(value: PyTree, leaves: Sequence[int]) -> jax.Array:

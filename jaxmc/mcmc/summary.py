@@ -194,7 +194,7 @@ def _circles(job: Job) -> Iterator[dict[int, tuple[float, float]]]:
     """For each pack, the lower bound and the period of its entries that are periodic."""
     layout, space = job.layout, to_host(job.model.space)
     for members in layout.packs.values():
-        circles = {}
+        circles: dict[int, tuple[float, float]] = {}
         for i, span in zip(members, spans(layout.real.shapes[i] for i in members), strict=True):
             if job.record is None and isinstance(constraint := space.constraints[i], Periodic):
                 lows, periods = (np.full(layout.shapes[i], x).ravel() for x in (constraint.lower, constraint.period))
