@@ -23,7 +23,7 @@ from jaxmc.core.tree import PyTree, all_per_chain, count_chains, is_float, is_ke
 
 # Whether the second positions are in the support, given the first. They differ in one entry: the last argument is a
 # tree with its flat index for its leaf, and -1 for the others.
-Covers = Callable[[PyTree, PyTree, PyTree], jax.Array]
+Covers = Callable[[PyTree], Callable[[PyTree, PyTree], jax.Array]]
 
 NUM_DRAWS = 16  # that the probe starts from
 TINY = 64  # the width of a log-density up to which a few draws take less time to probe than to optimise for
@@ -101,6 +101,7 @@ def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, boo
     (leaves, structure), sign = jax.tree.flatten(draws), _signs(2 * count).astype(dtype)
     once_round = functools.partial(_once_round, target, draws) if target.space.is_periodic else target.logdensity
     logdensity = functools.partial(within_bounds, once_round) if any(discrete.values()) else once_round
+    reaches = covers(draws)
 
     def rows(i: int) -> tuple[Any, ...]:
         values = leaves[i].reshape(-1, 2 * count).astype(dtype)
@@ -115,7 +116,7 @@ def probe(target: Target, draws: PyTree, covers: Covers, discrete: dict[int, boo
         at = functools.partial(_put, draws, leaf, entry)
 
         def inside(x: jax.Array) -> jax.Array:
-            return covers(draws, target.space.wrap(at(x)), entries)
+            return reaches(target.space.wrap(at(x)), entries)
 
         if all(discrete.values()):
             scale = jnp.ones((), dtype)

@@ -5,11 +5,13 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.errors import check_positive
 from jaxmc.core.latents import Latents
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, pytree, static
+from jaxmc.core.tree import PyTree, namespace, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.info import Info
 from jaxmc.random.noise import Noise
@@ -21,6 +23,7 @@ from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size, whitened_dif
 _DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
 _DENSE_ANYWAY = 16  # in which it costs too little to do without, even where no correlation has been seen
 _MOST_SHORTENED, _SHORTEST = 1 / 3, 1 / 256  # the share of steps, and the least factor, which is uniform in its log
+UNSET = 0.0  # a length that `bind` is to fill in. None would be no leaf, so `retune` would change the structure.
 
 
 @pytree
@@ -51,7 +54,7 @@ class Adaptive(Kernel):
     True
     """
 
-    step_size: Any = None
+    step_size: Any = UNSET
     metric: Any = 1.0
     tuner: Tuner | None = None
     fixed: frozenset[str] = static(default=frozenset())
@@ -61,6 +64,7 @@ class Adaptive(Kernel):
     uses_gradient: ClassVar[bool] = False
     shortens: ClassVar[bool] = False  # it multiplies its steps by `shortening`
     standardizes: ClassVar[bool] = False  # it reaches the target only by `evaluate`, `start` and `read`
+    may_lengthen: ClassVar[bool] = True  # `retune` may lengthen its steps, as well as shorten them
     moves_continuously = True
 
     def default_step(self, dimension: int) -> float:
@@ -77,16 +81,21 @@ class Adaptive(Kernel):
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density(type(self).__name__)
-        step = self.default_step(setting.space.dimension) if self.step_size is None else self.step_size
-        return self._with(
-            step_size=jnp.asarray(step, setting.space.dtype),
-            metric=Metric.of(self.metric, setting.space),
-            periods=setting.space.periods,
-        )
+        step = or_default(self.step_size, self.default_step(setting.space.dimension), setting.space.dtype)
+        return self._with(step_size=step, metric=Metric.of(self.metric, setting.space), periods=setting.space.periods)
 
-    def within_periods(self, step_size: jax.Array, metric: Metric) -> jax.Array:
-        """`step_size`, or less if it would go more than once round a circle. Acceptance alone sets no such limit."""
-        return step_size if self.periods is None else jnp.minimum(step_size, jnp.min(self.periods / metric.widths))
+    def lengths(self) -> dict[str, Any]:
+        """The fields that `retune` scales."""
+        return {"step_size": UNSET if self.step_size is None else self.step_size}
+
+    def longest_step(self) -> jax.Array | None:
+        """The step size that goes once round some circle, where acceptance alone may set no limit. One for each copy."""
+        if self.periods is None:
+            return None
+        factor = self.metric.factor
+        return jnp.min(
+            self.periods / (jnp.linalg.norm(factor, axis=-1) if factor.ndim > self.periods.ndim else factor), -1
+        )
 
     def evaluate(self, target: Target, coordinates: jax.Array) -> Point:
         wrapped = target.space.wrap_coordinates(coordinates)
@@ -163,8 +172,8 @@ class Adaptive(Kernel):
             step_size = adapt_step_size(step_size, info.acceptance_probability, counted, self.goal(), phase)
         if "metric" not in self.fixed:
             tuner, step_size, metric = tuner.refit(step_size, metric, phase)
-        if "step_size" not in self.fixed:
-            step_size = self.within_periods(step_size, metric)
+        if "step_size" not in self.fixed and (longest := self._with(metric=metric).longest_step()) is not None:
+            step_size = jnp.minimum(step_size, longest)
         if (blocked := self.blocked) is not None:
             blocked = jnp.where(
                 phase.searching, 0, 0.9 * blocked + 0.1 * self.had_no_chance(info).mean(dtype="float32")
@@ -204,6 +213,14 @@ class Warmup(Kernel):
 
     def log_volume(self) -> jax.Array:
         return self.kernel.log_volume()
+
+
+def or_default(length: Any, default: float, dtype: Any) -> jax.Array:
+    """`length` as an array, or `default` if it is `UNSET`."""
+    if is_traced(length):
+        return jnp.where(length == UNSET, default, length).astype(dtype)
+    length = default if length is None or not np.asarray(length).any() else length
+    return namespace(length).asarray(length, dtype)
 
 
 def as_scale(scale: PyTree) -> PyTree:

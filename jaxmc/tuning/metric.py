@@ -51,11 +51,6 @@ class Metric:
     def log_volume(self) -> jax.Array:
         return jnp.log(jnp.diagonal(self.factor) if self.dense else self.factor).sum()
 
-    @property
-    def widths(self) -> jax.Array:
-        """Each coordinate's standard deviation."""
-        return jnp.linalg.norm(self.factor, axis=-1) if self.dense else self.factor
-
     def displace(self, z: jax.Array) -> jax.Array:
         """F z."""
         return _times(self.factor, z) if self.dense else self.factor[:, None] * z

@@ -107,6 +107,32 @@ def test_one_chain_starts_wrapped_and_keeps_its_precision():
     assert abs(kernel.step(key(), flat, state)[0].cache.coordinates) <= np.pi
 
 
+def test_retuning_stops_at_a_period_where_every_move_is_accepted():
+    kernel, flat = jaxmc.random_walk(1.0), lambda x: 0 * x
+    state = kernel.init(key(), flat, jaxmc.per_chain(jnp.zeros(64)), constraints=ANGLE)
+    for number in range(20):
+        state, info = kernel.step(key(number), flat, state)
+        kernel = kernel.retune(info)
+    np.testing.assert_allclose(kernel.step_size, 2 * np.pi, rtol=1e-3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["local terms", "conditional"])
+def test_a_ring_of_spins_by_colours(name):
+    def local(x, i, value):
+        return jnp.cos(value - x[i - 1]) + jnp.cos(value - x[(i + 1) % 40])
+
+    if name == "conditional":
+        kernel = jaxmc.chromatic(jaxmc.conditional(lambda x, i: VonMises(3.1, 20.0)), np.arange(40) % 2)
+        logdensity, exact = von_mises, 20 * mean_direction(20)[0]
+    else:
+        kernel = jaxmc.chromatic(jaxmc.random_walk(), np.arange(40) % 2, local=local)
+        logdensity, exact = lambda x: jnp.cos(x - jnp.roll(x, 1)).sum(), mean_direction(1)[0]
+    run = jaxmc.sample(key(), logdensity, jnp.zeros(40), kernel, constraints=ANGLE, num_chains=256)
+    assert run.converged
+    assert_covers(run.expectation(logdensity), 40 * exact, 0.1)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kernel", [jaxmc.hmc(), jaxmc.coordinatewise(jaxmc.random_walk())])
 def test_a_box_with_unlike_sides(kernel):
