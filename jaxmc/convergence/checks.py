@@ -116,11 +116,13 @@ def edge(last: LastDraw) -> Finding | None:
     counts="leaf",
 )
 def unwrapped(shifted: Shifted) -> Finding:
-    """Chains that are far apart have drifted if the last digits matter, or if whole turns of 2 pi change nothing."""
+    """Chains that are far apart have drifted if the last digits matter, or if the log-density changes no more over a
+    long way than over a short one, as a periodic one does. Even a Cauchy's goes on falling.
+    """
     heights = shifted.heights
     rounding = 8 * jnp.finfo(heights.dtype).eps * jnp.abs(heights[0]).mean()
-    floats, radians, turns = jnp.sort(jnp.abs(heights[1:] - heights[0]), -1)[:, heights.shape[1] // 2] - rounding
-    found = ((floats > 0.05) & (floats < jnp.inf)) | ((radians > 0.02) & (turns < radians / 5))
+    digits, near, far = jnp.sort(jnp.abs(heights[1:] - heights[0]), -1)[:, heights.shape[1] // 2] - rounding
+    found = ((digits > 0.05) & (digits < jnp.inf)) | ((near > 0.02) & (far < 2 * near))
     return Finding.of(found, shifted.spread, shifted.leaf)
 
 

@@ -135,9 +135,9 @@ class Returns:
 
 @dataclasses.dataclass(frozen=True)
 class Shifted:
-    """Some chains' log-densities, with the entries in which the chains are far apart shifted by a few of some unit."""
+    """Some chains' log-densities, with the entries in which the chains are far apart shifted at random."""
 
-    heights: jax.Array  # (4, chain): unshifted, and then by floats, by radians and by whole turns
+    heights: jax.Array  # (4, chain): unshifted, by one float, by far less than their spread, and by far more
     spread: jax.Array  # the greatest, between the chains
     leaf: jax.Array  # that has it
 

@@ -89,7 +89,7 @@ class Adaptive(Kernel):
         return {"step_size": UNSET if self.step_size is None else self.step_size}
 
     def longest_step(self) -> jax.Array | None:
-        """The step size that goes once round some circle, where acceptance alone may set no limit. One for each copy."""
+        """For each copy, the step size that goes once round some circle, where acceptance alone may set no limit."""
         if self.periods is None:
             return None
         factor = self.metric.factor

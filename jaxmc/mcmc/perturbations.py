@@ -26,6 +26,7 @@ from jaxmc.mcmc.job import Job
 
 _CHAINS = 64  # whose median or range is taken
 _FAR = 1000  # apart, at which chains may have drifted. Angles that merely diffuse take a million steps to get there.
+_LEVER = 30  # times less, and more, than their spread by which they are then shifted
 _POSITIONS = 1024  # that are mirrored
 _ENTRIES = 4  # of each leaf, those nearest to a bound
 _LEAST_EFFECTIVE = 200  # draws, which few chains have if they pass split R-hat
@@ -54,10 +55,8 @@ def _shift(job: Job, last: PyTree, leaves: tuple[int, ...]) -> Findings:
     value = take_chains(chains_last(last), slice(_CHAINS))
     x = _rows(value, leaves)
     spread = _spread(x)
-    steps = (spread > _FAR).astype(x.dtype)[:, None] * np.random.default_rng(0).choice([-2, -1, 1, 2], x.shape).astype(
-        x.dtype
-    )
-    points = jnp.stack([x, x + steps * jnp.spacing(x), x + steps, x + 2 * math.pi * steps])
+    far, z = jnp.where(spread > _FAR, spread, 0)[:, None], np.random.default_rng(0).normal(size=x.shape).astype(x.dtype)
+    points = x + jnp.stack([0 * z, jnp.sign(far * z) * jnp.spacing(x), far * z / _LEVER, far * z * _LEVER])
     heights = jax.lax.map(lambda x: job.model.target().logdensity(_with_rows(value, leaves, x)), points)
     return CHECKS.run(Shifted(heights, spread.max(), _owners(job.model.space, leaves)[spread.argmax()]))
 
