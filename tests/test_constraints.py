@@ -82,7 +82,7 @@ class Wishart:
 
 
 @pytest.mark.parametrize(
-    "name", cases(["hmc", "conditional", "batch", "nearly singular"], ["batch", "nearly singular"])
+    "name", cases(["hmc", "conditional", "batch", "nearly singular"], ["hmc", "batch", "nearly singular"])
 )
 def test_wishart_moments(name, no_search_for_modes, unoptimised):
     sd, df = np.array([0.1, 1, 10]), 3 if name == "nearly singular" else 7
