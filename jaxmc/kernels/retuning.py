@@ -60,7 +60,7 @@ def tallies(
             part.lengths(),
             jnp.broadcast_to(jnp.asarray(part.goal(), jnp.float32), part.step_size.shape),
             *(jnp.sum(x, -1, jnp.float32, where=valid) for x in sums),
-            longest=part.longest_step(),
+            part.longest_step(),
         )
         for part, sums in zip(_adaptive(kernel), totals, strict=True)
     )
