@@ -66,32 +66,18 @@ def test_only_symmetric_matrices_with_positive_eigenvalues_are_positive_definite
     assert not contains((symmetric + np.triu(x, 1) + 20 * np.eye(4, dtype=np.float32)).T).any()
 
 
-class Wishart:
-    """For whole degrees of freedom: a sum of outer products."""
-
-    def __init__(self, df, scale):
-        self.df, self.scale = df, np.float32(scale)
-
-    def sample(self, key, sample_shape=()):
-        x = np.linalg.cholesky(self.scale) @ jax.random.normal(key, (*sample_shape, len(self.scale), self.df))
-        return x @ x.mT
-
-    def log_prob(self, x):
-        trace = jnp.sum(np.linalg.inv(self.scale) * x, (-2, -1))
-        return (self.df - len(self.scale) - 1) / 2 * jnp.linalg.slogdet(x)[1] - trace / 2
-
-
 @pytest.mark.parametrize(
     "name", cases(["hmc", "conditional", "batch", "nearly singular"], ["hmc", "batch", "nearly singular"])
 )
 def test_wishart_moments(name, no_search_for_modes, unoptimised):
     sd, df = np.array([0.1, 1, 10]), 3 if name == "nearly singular" else 7
-    law = Wishart(df, np.outer(sd, sd) * (0.5 + 0.5 * np.eye(3)))
+    scale = np.outer(sd, sd) * (0.5 + 0.5 * np.eye(3))
+    law = jaxmc.distributions.Wishart(df, scale)
     init = jnp.broadcast_to(jnp.eye(3), (2, 3, 3) if name == "batch" else (3, 3))
     kernel = jaxmc.conditional(lambda x: law) if name == "conditional" else jaxmc.hmc()
     options = {"constraints": c.positive_definite, "num_chains": 256, "standardize": False}
     run = jaxmc.sample(key(), lambda x: law.log_prob(x).sum(), init, kernel, **options)
-    exact = stats.wishart(df, law.scale)
+    exact = stats.wishart(df, scale)
     moments = run.expectation(lambda x: (x / exact.mean(), (x - exact.mean()) ** 2 / exact.var()))
     assert run.converged
     assert_covers(moments, np.ones((2, *init.shape)), 0.06)
