@@ -31,10 +31,10 @@ class Tally:
     """Of one `Adaptive` kernel. Inside a sweep or a ladder, every leaf has a leading axis of its copies."""
 
     lengths: dict[str, jax.Array]  # with which it stepped
+    longest: jax.Array | None  # step size, if there are periodic coordinates
     goal: jax.Array
     acceptance: jax.Array  # the sum of its moves' acceptance probabilities
     moves: jax.Array
-    longest: jax.Array | None  # step size, if there are periodic coordinates
 
 
 def acceptances(kernel: Kernel, info: Info) -> list[tuple[jax.Array, jax.Array]]:
@@ -58,9 +58,9 @@ def tallies(
     found = tuple(
         Tally(
             part.lengths(),
+            part.longest_step(),
             jnp.broadcast_to(jnp.asarray(part.goal(), jnp.float32), part.step_size.shape),
             *(jnp.sum(x, -1, jnp.float32, where=valid) for x in sums),
-            part.longest_step(),
         )
         for part, sums in zip(_adaptive(kernel), totals, strict=True)
     )
