@@ -14,6 +14,7 @@ from jaxmc.distributions.gamma import Beta, Dirichlet, Gamma, InverseGamma, Stud
 from jaxmc.distributions.law import Law
 from jaxmc.distributions.multivariate import MultivariateNormal, MultivariateStudentT
 from jaxmc.distributions.truncated import TruncatedNormal
+from jaxmc.distributions.wishart import InverseWishart, Wishart
 from jaxmc.random.noise import Noise
 
 _NEARLY_ZERO = 1e-24  # a power that leaves a normal flat between any bounds, and its scale within float32
@@ -59,6 +60,8 @@ RULES: dict[type, Callable[..., tuple[jax.Array, ...]]] = {
     InverseGamma: lambda beta, a, rate: (beta * a - (1 - beta), beta * rate),
     Beta: lambda beta, a, b: (_concentration(beta, a), _concentration(beta, b)),
     Dirichlet: lambda beta, a: (_concentration(beta, a),),
+    Wishart: lambda beta, df, factor: (beta * df + (1 - beta) * (factor.shape[-2] + 1), factor / jnp.sqrt(beta)),
+    InverseWishart: lambda beta, df, factor: (beta * df - (1 - beta) * (factor.shape[-2] + 1), factor * jnp.sqrt(beta)),
 }
 
 

@@ -60,6 +60,7 @@ class Adaptive(Kernel):
     fixed: frozenset[str] = static(default=frozenset())
     latents: Latents | None = dataclasses.field(default=None, kw_only=True)  # that the warm-up chose to standardise
     blocked: Any = dataclasses.field(default=None, kw_only=True)  # the share of the pilots' moves that had no chance
+    periods: Any = dataclasses.field(default=None, kw_only=True)  # of the coordinates, as in core/circle.py
     uses_gradient: ClassVar[bool] = False
     shortens: ClassVar[bool] = False  # it multiplies its steps by `shortening`
     standardizes: ClassVar[bool] = False  # it reaches the target only by `evaluate`, `start` and `read`
@@ -81,19 +82,29 @@ class Adaptive(Kernel):
     def bind(self, setting: Setting) -> Self:
         setting.need_density(type(self).__name__)
         step = or_default(self.step_size, self.default_step(setting.space.dimension), setting.space.dtype)
-        return self._with(step_size=step, metric=Metric.of(self.metric, setting.space))
+        return self._with(step_size=step, metric=Metric.of(self.metric, setting.space), periods=setting.space.periods)
 
     def lengths(self) -> dict[str, Any]:
         """The fields that `retune` scales."""
         return {"step_size": UNSET if self.step_size is None else self.step_size}
 
+    def longest_step(self) -> jax.Array | None:
+        """For each copy, the step size that goes once round some circle, where acceptance alone may set no limit."""
+        if self.periods is None:
+            return None
+        factor = self.metric.factor
+        return jnp.min(
+            self.periods / (jnp.linalg.norm(factor, axis=-1) if factor.ndim > self.periods.ndim else factor), -1
+        )
+
     def evaluate(self, target: Target, coordinates: jax.Array) -> Point:
+        wrapped = target.space.wrap_coordinates(coordinates)
         if self.latents is not None:
-            return Point(coordinates, *self.latents.evaluate(target, coordinates, self.uses_gradient))
+            return Point(wrapped, *self.latents.evaluate(target, coordinates, self.uses_gradient))
         if not self.uses_gradient:
-            return Point(coordinates, target.free_logdensity(coordinates))
+            return Point(wrapped, target.free_logdensity(coordinates))
         try:
-            return Point(coordinates, *target.free_gradient(coordinates))
+            return Point(wrapped, *target.free_gradient(coordinates))
         except (ValueError, NotImplementedError) as error:
             raise TypeError(
                 f"{type(self).__name__} needs a gradient, and JAX cannot differentiate this log-density. Use "
@@ -148,7 +159,7 @@ class Adaptive(Kernel):
     def update(self, info: Info, phase: Phase) -> Self:
         point = info.evidence
         return self.update_from(
-            info, whitened_differences(self.metric, point.coordinates, point.gradient, phase), phase
+            info, whitened_differences(self.metric, point.coordinates, point.gradient, phase, self.periods), phase
         )
 
     def update_from(self, info: Info, differences: Differences, phase: Phase) -> Self:
@@ -161,6 +172,8 @@ class Adaptive(Kernel):
             step_size = adapt_step_size(step_size, info.acceptance_probability, counted, self.goal(), phase)
         if "metric" not in self.fixed:
             tuner, step_size, metric = tuner.refit(step_size, metric, phase)
+        if "step_size" not in self.fixed and (longest := self._with(metric=metric).longest_step()) is not None:
+            step_size = jnp.minimum(step_size, longest)
         if (blocked := self.blocked) is not None:
             blocked = jnp.where(
                 phase.searching, 0, 0.9 * blocked + 0.1 * self.had_no_chance(info).mean(dtype="float32")

@@ -14,6 +14,7 @@ from jaxmc.kernels.accept import accept
 from jaxmc.kernels.audit import disagrees
 from jaxmc.kernels.base import Kernel, Setting, Targets, Traits, Values
 from jaxmc.kernels.combinator import Stateless
+from jaxmc.kernels.images import wrapped_proposal
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.metropolis import decide
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
@@ -59,6 +60,7 @@ class Conditional(Stateless):
             return (value,), info
         givens = [target.given(value) for target, value in zip(targets, values, strict=True)]
         draws = draw_together(noise, self.law, givens, common=not any(map(is_float, jax.tree.leaves(values))))
+        draws = [(targets[0].space.wrap(new), sound) for new, sound in draws]
         sounds = [sound & targets[0].space.contains(new) for new, sound in draws]
         moved = tuple(where(sound, new, old) for sound, (new, _), old in zip(sounds, draws, values, strict=True))
         return moved, Info.certain(noise.num_chains, {"invalid": ~(sounds[0] & sounds[-1])})
@@ -73,9 +75,10 @@ class Conditional(Stateless):
         law, beta, given = self.law, target.heat.beta, target.given(old)
         if law.density is None:
             raise TypeError(f"The conditional of {self.name} has no log_prob, which tempering needs. Give it one.")
-        if self.collapsed:  # which is not a term of the joint
+        # A collapsed conditional is no term of the joint, and the power of a wrapped one is not the power, wrapped.
+        if self.collapsed or target.space.is_periodic:
             new, sound = law.draw(noise, *given)
-            log_hastings = law.log_prob(old, *target.given(new)) - law.log_prob(new, *given)
+            new, log_hastings = wrapped_proposal(noise["image"], law, target.space, old, new, target.given)
             (value, _), info = decide(noise, target, (old, target.logdensity(old)), (new, sound, log_hastings))
             return value, info.with_events(invalid=False)
         if has_powers(law) and target.heat.is_flat:

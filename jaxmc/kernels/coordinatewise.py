@@ -99,10 +99,16 @@ class Coordinatewise(Stacked):
         inner = dataclasses.replace(
             setting, space=entry, given=given, nested=True, has_density=setting.has_density or self.local is not None
         )
-        return bound._with(
+        bound = bound._with(
             kernel=bind_copies(self.kernel, inner, bound.size, self.shape is not None),
             local=None if self.local is None else bind_local(self.local, inner),
             cache=cache,
+        )
+        if not space.is_periodic or jnp.ndim(space.leaf_periods[0]) <= self.entry_ndim:
+            return bound
+        return bound.each_copy(  # since each entry has a period of its own
+            lambda copy, entry: copy.bind(dataclasses.replace(inner, space=bound.entry_space(space, entry))),
+            jnp.arange(bound.size, dtype=jnp.int32),
         )
 
     def index(self, entry: Any) -> Any:

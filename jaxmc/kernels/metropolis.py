@@ -12,6 +12,7 @@ from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.distributions.law import KEY, as_key, cast, check_fit
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, as_leafless
+from jaxmc.kernels.images import wrapped_proposal
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
 from jaxmc.random.noise import Noise
@@ -88,10 +89,11 @@ class MetropolisHastings(Proposing):
 
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
         draws = draw_together(noise["proposal"], self.law, [(x, ()) for x in values])
-        return [
-            (y, sound, self.law.log_prob(x, y) - self.law.log_prob(y, x))
-            for x, (y, sound) in zip(values, draws, strict=True)
-        ]
+        proposals = []
+        for x, (drawn, sound) in zip(values, draws, strict=True):
+            y, log_hastings = wrapped_proposal(noise["image"], self.law, targets[0].space, x, drawn, lambda x: (x, ()))
+            proposals.append((y, sound, log_hastings))
+        return proposals
 
 
 @pytree
@@ -121,5 +123,10 @@ class Metropolis(Proposing):
 
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
         words = noise["proposal"].word((2,))
-        moved = (self.mover.over_chains(words, x) for x in values)
-        return [(*cast(y, targets[0].space.layout), 0 if ratio is None else ratio) for y, ratio in moved]
+
+        def propose(x: PyTree) -> Proposal:
+            (y, log_ratio), space = self.mover.over_chains(words, x), targets[0].space
+            y, sound = cast(y, space.layout)
+            return space.wrap(y), sound, 0 if log_ratio is None else log_ratio
+
+        return list(map(propose, values))

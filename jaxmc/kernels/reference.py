@@ -25,7 +25,7 @@ _ELEMENTWISE += dist.Gamma, dist.InverseGamma, dist.Beta, dist.Bernoulli, dist.C
 
 @pytree
 class Reference:
-    """The Gaussian is over the unconstrained coordinates of the floating leaves, and flat over the others.
+    """The Gaussian is over the unconstrained floating coordinates, and flat over angles and the rest.
 
     If the reference is `flat`, the Gaussian only says where to search for modes.
     """
@@ -100,8 +100,10 @@ class Reference:
 
 def _gaussian(space: Space, value: PyTree, loc: jax.Array, scale: jax.Array) -> jax.Array:
     free, loc, scale = space.unconstrain(value), loc.reshape(-1, 1), scale.reshape(-1, 1)
-    squares = jnp.sum(((free - loc) / scale) ** 2, 0)
-    return -0.5 * squares - jnp.sum(jnp.log(scale) + LOG_ROOT_TWO_PI) - space.constrain(free)[1]
+    terms = 0.5 * ((free - loc) / scale) ** 2 + jnp.log(scale) + LOG_ROOT_TWO_PI
+    if (periods := space.periods) is not None:
+        terms = jnp.where(periods[:, None] < jnp.inf, jnp.log(periods[:, None]), terms)
+    return -terms.sum(0) - space.constrain(free)[1]
 
 
 def _of_family(family: Any, space: Space, value: jax.Array, *parameters: jax.Array) -> jax.Array:

@@ -31,6 +31,7 @@ class Tally:
     """Of one `Adaptive` kernel. Inside a sweep or a ladder, every leaf has a leading axis of its copies."""
 
     lengths: dict[str, jax.Array]  # with which it stepped
+    longest: jax.Array | None  # step size, if there are periodic coordinates
     goal: jax.Array
     acceptance: jax.Array  # the sum of its moves' acceptance probabilities
     moves: jax.Array
@@ -57,6 +58,7 @@ def tallies(
     found = tuple(
         Tally(
             part.lengths(),
+            part.longest_step(),
             jnp.broadcast_to(jnp.asarray(part.goal(), jnp.float32), part.step_size.shape),
             *(jnp.sum(x, -1, jnp.float32, where=valid) for x in sums),
         )
@@ -100,6 +102,8 @@ def _nudge(lengths: dict[str, jax.Array], tally: Tally, may_lengthen: bool) -> d
         raise ValueError("This info comes from the step of another kernel. Give retune that of its own.")
     miss = (tally.acceptance - tally.goal * tally.moves) / (tally.goal * (1 - tally.goal))
     change = jnp.clip(_GAIN * miss.sum(pooled) / (tally.moves.sum(pooled) + _FEW), -_MOST, _MOST * may_lengthen)
+    if tally.longest is not None:
+        change = jnp.minimum(change, jnp.log(tally.longest / tally.lengths["step_size"]).mean(pooled))
 
     def moved(old: jax.Array, used: jax.Array) -> jax.Array:
         new = jnp.clip(jnp.exp(jnp.log(used).mean(pooled) + change), *_RANGE)

@@ -126,10 +126,11 @@ def _checksum(kernel: Kernel, model: Model) -> Any:
 
 @compiled(quick=True)
 def _refresh(kernel: Kernel, model: Model, state: State) -> State:
-    target, value = model.target(), state.value
+    target, value = model.target(), model.space.wrap(state.value)
     cache = restart(kernel, target, value, state.cache) if _fits(kernel, model, state) else kernel.start(target, value)
     sound = state.sound & usable(kernel, target, cache) & model.space.contains(value)
-    return _with(state, sound=sound, cache=cache if _has_cache(kernel) else None, checksum=_checksum(kernel, model))
+    cache = cache if _has_cache(kernel) else None
+    return _with(state, value=value, sound=sound, cache=cache, checksum=_checksum(kernel, model))
 
 
 def _fits(kernel: Kernel, model: Model, state: State) -> bool:
@@ -144,7 +145,7 @@ def _fits(kernel: Kernel, model: Model, state: State) -> bool:
 def _up_to_date(kernel: Kernel, model: Model, state: State) -> State:
     """`state`, refreshed if its cache was computed for another target or position."""
     if not _has_cache(kernel):
-        return _with(state, cache=None, checksum=STALE)
+        return _with(state, value=model.space.wrap(state.value), cache=None, checksum=STALE)
     if not _fits(kernel, model, state):
         return _refresh(kernel, model, state)
     wanted = _checksum(kernel, model)

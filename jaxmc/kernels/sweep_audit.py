@@ -18,6 +18,7 @@ from jaxmc.core.tree import PyTree, all_per_chain, is_float, take_chains
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.combinator import Faults, audit, move
 from jaxmc.kernels.conditional import Conditional
+from jaxmc.kernels.images import wrapped_log_prob
 from jaxmc.random.noise import Noise
 
 _SINGLY, _SINGLY_IF_SUMMED = 96, 2  # entries whose kernel is also audited on its own
@@ -58,7 +59,10 @@ class Trial(NamedTuple):
 
 def audit_sweep(sweep: Any, noise: Noise, target: Target, value: jax.Array) -> Faults:
     """Of a bound `Coordinatewise`."""
-    has_terms, cache = sweep.local is not None or isinstance(sweep.kernel, Conditional), sweep.build_cache(target, value)
+    has_terms, cache = (
+        sweep.local is not None or isinstance(sweep.kernel, Conditional),
+        sweep.build_cache(target, value),
+    )
     checked = has_terms and (sweep.local is not None or (sweep.kernel.check and sweep.size > _SINGLY))
     summed, coloured = checked and target.joint is not None, has_terms and sweep.moves_classes(target)
 
@@ -94,7 +98,7 @@ def _terms(sweep: Any, entry: Target, value: jax.Array) -> jax.Array:
     if not isinstance(sweep.kernel, Conditional):
         return jnp.zeros(value.shape[-1])
     if sweep.kernel.law.density is not None:
-        return sweep.kernel.law.log_prob(value, *entry.given(value))
+        return wrapped_log_prob(sweep.kernel.law, entry.space, value, entry.given(value))
     drawn, _ = sweep.kernel.law.draw(Noise.of(jnp.zeros(2, jnp.uint32), value.shape[-1]), *entry.given(value))
     return drawn.reshape(-1, value.shape[-1]).sum(0, entry.space.dtype)
 

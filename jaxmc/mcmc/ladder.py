@@ -116,7 +116,8 @@ def rows(job: Job, state: Rungs) -> jax.Array:
     """
     if not job.ladder.rungs_matter:
         return state.excess
-    each = jax.lax.map(lambda item: job.monitored.rows(job.output(item[0]), item[1]), (state.values, state.excess))
+    centre = jnp.zeros(len(job.monitored.floating), state.excess.dtype)  # of angles, the same for every block of chains
+    each = jax.lax.map(lambda x: job.monitored.rows(job.output(x[0]), x[1], centre), (state.values, state.excess))
     return stack_rows([each if job.kept_rungs > 1 else each[:, -1], each.mean(0)])
 
 

@@ -147,7 +147,7 @@ def advance(
         state, counts, monitor, store, tally = carry
         state, counts, store, tally = span.each_piece(segment.thin, to_draw, (state, counts, store, tally))
         late = index >= _quotient(_quotient(segment.draws, segment.stride) + 1, 2)
-        monitor = _when(whole, lambda monitor: monitor.observe(job.rows(kernel, state), late), monitor)
+        monitor = _when(whole, lambda monitor: monitor.observe(job.rows(kernel, state, monitor.centre), late), monitor)
         tally = tally and _when(whole, lambda tally: tally.observe(job, state, late), tally)
         return shard_chains((state, counts, monitor, store, tally), mesh)
 

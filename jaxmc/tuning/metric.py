@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from jaxmc.core.circle import shortest
 from jaxmc.core.space import Space
 from jaxmc.core.tree import PyTree, matmul, namespace, pytree
 
@@ -68,9 +69,9 @@ def _times(matrix: jax.Array, columns: jax.Array) -> jax.Array:
     return jnp.sum(matrix[..., None] * columns, 1) if len(matrix) * columns.size <= 1024 else matmul(matrix, columns)
 
 
-def contrasts(values: jax.Array, lag: jax.Array) -> jax.Array:
+def contrasts(values: jax.Array, lag: jax.Array, periods: Any = None) -> jax.Array:
     """Differences between chains `lag` apart. They have the population's covariance, and need no mean."""
-    return (values - jnp.roll(values, lag, -1)) * math.sqrt(0.5)
+    return shortest(values - jnp.roll(values, lag, -1), periods) * math.sqrt(0.5)
 
 
 def misfit(coordinates: Any, gradient: Any) -> Any:

@@ -25,6 +25,8 @@ MEMBERS = [
     dist.InverseGamma(6.0, 3.0),
     dist.Beta(0.5, 4.0),
     dist.Dirichlet(np.array([0.5, 2.0, 5.0])),
+    dist.Wishart(4.0, MATRIX),
+    dist.InverseWishart(12.0, MATRIX),
 ]
 
 
