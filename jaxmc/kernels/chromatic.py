@@ -15,7 +15,7 @@ from jaxmc.kernels.base import Kernel, Setting, as_leafless, check_kernel
 from jaxmc.kernels.conditional import Conditional
 from jaxmc.kernels.coordinatewise import Coordinatewise
 
-_TILE = 2**15  # entries times chains that move at once on a CPU, so that all that is made from them stays in its cache
+_TILE = 2**16  # entries times chains that move at once on a CPU, so that all that is made from them stays in its cache
 _MEMORY = 2**26  # elements of the largest array that they may make
 
 
@@ -92,11 +92,8 @@ class Chromatic(Coordinatewise):
 
     def tiles(self, num_chains: int) -> list[np.ndarray]:
         """Each class in rows of one length, so that one loop serves all. An entry repeats to fill the last."""
-        import os
-
         classes, width = self.classes, max(f.width for f in functions((self.local, self.kernel)))
-        most = int(os.environ.get("TILE", _TILE if platform() == "cpu" else _MEMORY))
-        most = max(min(most, _MEMORY // width) // num_chains, 1)
+        most = max(min(_TILE if platform() == "cpu" else _MEMORY, _MEMORY // width) // num_chains, 1)
         mean = self.size / len(classes)  # rows no longer than this at most double the work
         largest = max(map(len, classes))
         size = math.ceil(largest / math.ceil(largest / min(most, math.ceil(mean))))
