@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 import jaxmc
-from benchmarks import posteriors, walk
+from benchmarks import local_models, posteriors, tempering, walk
 from benchmarks.default import ours
 from benchmarks.measure import header, key, row, timed
 from benchmarks.overheads import fresh
+from examples import ising
 from jaxmc._backend import batching, compiled, program
 from jaxmc.mcmc import execution
 
@@ -18,7 +19,20 @@ def walking(target, size, scale, steps):
     return lambda: walk.ours(key(), jnp.zeros((4096, size)), target, scale, steps, 10)
 
 
+def sweeping(model, sweeps):
+    sizes = {"num_chains": 64, "num_draws": 1, "thin": sweeps, "num_warmup": 0}
+    return jaxmc.sample(key(), None, model.start, model.kernel, **sizes).draws
+
+
+def ladder():
+    kernel = jaxmc.parallel_tempering(ising.kernel(32), betas=tempering.BETAS)
+    return tempering.sampler(kernel, 256, 100)(key())
+
+
 JOBS = {
+    "LDA": lambda: sweeping(local_models.lda(1000), 20),
+    "Potts, metropolis": lambda: sweeping(local_models.potts_by_metropolis(), 400),
+    "tempered Ising": ladder,
     "walk, eight schools": walking(walk.schools, 10, 0.75, 1000),
     "hmc, eight schools": lambda: jaxmc.sample(key(), walk.schools, jnp.zeros(10), num_draws=500).draws,
     "hmc, logistic": lambda: jaxmc.sample(key(), walk.logistic, jnp.zeros(24), num_chains=256, num_draws=50).draws,
@@ -31,6 +45,10 @@ def everywhere(name, value):
         setattr(module, name, value)
 
 
+def without_rules(*prefixes):
+    batching._RULES = {name: rule for name, rule in batching._RULES.items() if not name.startswith(prefixes)}
+
+
 def no_quick_compilation():
     compiled.QUICK_COMPILATION = compiled._UNOPTIMISED = {}
 
@@ -40,6 +58,9 @@ WITHOUT = {  # how to turn it off, and the job on which it matters most
     "the interpreter": (lambda: setattr(program, "INTERPRETABLE", frozenset()), "hmc, logistic"),
     "short loops": (lambda: everywhere("unfused", lambda fn, sizes, *args: fn(*sizes, *args)), "walk, eight schools"),
     "our logaddexp": (lambda: setattr(batching, "is_logaddexp", lambda _: False), "hmc, logistic"),
+    "tables in place": (lambda: without_rules("scatter", "dynamic_slice"), "LDA"),
+    "our jax.random": (lambda: without_rules("random"), "Potts, metropolis"),
+    "sums by rows": (lambda: setattr(batching, "is_lattice_sum", lambda _: False), "tempered Ising"),
     "options for fast code": (lambda: setattr(compiled, "FAST_CODE", {}), "hmc, eight schools"),
     "unoptimised tiny stages": (lambda: setattr(compiled, "_UNOPTIMISED", {}), "first call, eight schools"),
     "all quick compilation": (no_quick_compilation, "first call, eight schools"),
