@@ -27,6 +27,7 @@ from jaxmc.independent.weighted import WeightedDraws
 from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, continuous_leaves
 from jaxmc.kernels.combinator import innermost
+from jaxmc.kernels.faults import audit
 from jaxmc.kernels.hmc import hmc
 from jaxmc.kernels.reference import Reference
 from jaxmc.random.noise import Noise, seed
@@ -104,9 +105,10 @@ def smc(
             f"SMC could not reach the posterior in {_MAX_STAGES} stages, or found no prior draw with a finite "
             "likelihood. Check the log-likelihood for NaN and +inf, and that the prior covers its support."
         )
+    wrong = audit(problem.model, kernel, particles, key_bits)
     packs, log_weights, reliable = include_missed_modes(problem, particles, result, key_bits)
     rounded = as_draws(model, packs, log_weights, broken).rounded(model.density, (log_likelihood, prior), given)
-    broken, reliable = broken | rounded | outside, reliable & ~(rounded | outside)
+    broken, reliable = broken | rounded | outside | wrong, reliable & ~(rounded | outside | wrong)
     source = as_draws(model, packs, log_weights, broken, islands_of(count))
     causes = {_BEYOND: beyond, _PILED: piled, _IMBALANCED: ~reliable}
     possible = [advice for advice, flag in causes.items() if is_traced(flag) or flag]

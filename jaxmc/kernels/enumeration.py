@@ -76,7 +76,10 @@ class Enumeration(Stateless):
     def _value(self, number: jax.Array) -> jax.Array:
         if len(self.values) > FEW:
             return jnp.moveaxis(self.values[number], 0, -1)
-        return sum(jnp.where(number == k, value[..., None], False) for k, value in enumerate(self.values))
+        chosen = jnp.broadcast_to(self.values[0, ..., None], (*self.values.shape[1:], len(number)))
+        for k in range(1, len(self.values)):
+            chosen = jnp.where(number == k, self.values[k, ..., None], chosen)
+        return chosen
 
     def traits(self) -> Traits:
         return Traits(may_reject=False, cost=lambda: len(self.values))

@@ -17,6 +17,8 @@ from jaxmc.kernels.info import Info
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
 from jaxmc.random.noise import Noise
 
+_LAZINESS = 16
+
 Proposal = tuple[PyTree, jax.Array, Any]  # the value, whether it is sound, and log q(x | y) - log q(y | x)
 
 
@@ -38,7 +40,8 @@ def metropolis(move: Callable[..., PyTree], symmetric: bool = True) -> Kernel:
     """Propose y = `move(key, x, *args)`, and accept with probability min(1, p(y) / p(x)). The move must be symmetric.
 
     With `symmetric=False` it returns `(y, log q(x | y) - log q(y | x) + log |Jacobian|)`, and that joins the ratio
-    (Green 1995).
+    (Green 1995). In a sweep or a block, a move that draws nothing, such as a flip, is refused one time in 16. Made in
+    a fixed order, such moves would otherwise never reach some states.
 
     >>> hop = jaxmc.metropolis(lambda key, k: k + jax.random.randint(key, (), -2, 3))
     >>> jaxmc.sample(key, lambda k: -jnp.abs(k) * 1.0, 0, hop).draws.dtype
@@ -100,6 +103,7 @@ class MetropolisHastings(Proposing):
 class Metropolis(Proposing):
     mover: Any
     symmetric: bool = static(default=True)
+    lazy: bool = static(default=False)
 
     def bind(self, setting: Setting) -> Self:
         setting.need_density("metropolis")
@@ -119,7 +123,7 @@ class Metropolis(Proposing):
         bound = isinstance(self.mover, Traced)
         mover = with_args(self.mover, setting.args) if bound else trace(move, KEY, layout.example(), args=setting.args)
         check_fit(mover.output[0], layout, f"The move of {setting.name}")
-        return self._with(mover=mover)
+        return self._with(mover=mover, lazy=setting.nested and "random_bits" not in mover.program.primitives)
 
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
         words = noise["proposal"].word((2,))
@@ -127,6 +131,9 @@ class Metropolis(Proposing):
         def propose(x: PyTree) -> Proposal:
             (y, log_ratio), space = self.mover.over_chains(words, x), targets[0].space
             y, sound = cast(y, space.layout)
-            return space.wrap(y), sound, 0 if log_ratio is None else log_ratio
+            log_ratio = 0 if log_ratio is None else log_ratio
+            if self.lazy:  # the move has no use for its key
+                log_ratio += jnp.where(words[0] < 2**32 // _LAZINESS, -jnp.inf, 0)
+            return space.wrap(y), sound, log_ratio
 
         return list(map(propose, values))

@@ -51,6 +51,8 @@ def refresh(kernel: Kernel, logdensity: Any, state: State, args: Any) -> State:
         raise ValueError(f"Chain {np.argmin(state.sound)} is not valid. {NOT_VALID}")
     state = _refresh(*stopped(inputs))
     _raise_if_unusable(state)
+    if not is_traced((inputs, state)):  # under `jit` it is in the user's loop, where a check would cost too much
+        audit(inputs[1], inputs[0], state.value, np.zeros(2, np.uint32))
     return refuse_gradient(state, inputs, NO_GRADIENT)
 
 

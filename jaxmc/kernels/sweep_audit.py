@@ -5,7 +5,6 @@ Over one sweep, the changes in the entries' terms must add up to the change in t
 """
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,14 +14,17 @@ import numpy as np
 from jaxmc.core.support import some_entries
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, all_per_chain, is_float, take_chains
-from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.base import Kernel, continuous_leaves
 from jaxmc.kernels.combinator import Faults, audit, move
 from jaxmc.kernels.conditional import Conditional
 from jaxmc.kernels.images import wrapped_log_prob
+from jaxmc.kernels.random_walk import RandomWalk
 from jaxmc.random.noise import Noise
+from jaxmc.tuning.metric import Metric
 
 _SINGLY, _SINGLY_IF_SUMMED = 96, 2  # entries whose kernel is also audited on its own
 _HOT = 0.05  # multiplies the local terms in every other chain, which then goes where wrong terms would keep it from
+_NEAR_SPREAD, _ANY_SIZE = (0.3, 10), (1e-4, 1e3)  # the steps of the two halves: times the chains' sd, and absolute
 _RELATIVE = 1e-3  # of a change, which rounding may explain: a power such as r^-12 magnifies that of its input
 _CANCELLED = 0.02  # for a discrete array, whose joint shows no rounding when it is nudged
 _NUDGES = (0, 3, -4)  # in floats
@@ -75,14 +77,20 @@ def audit_sweep(sweep: Any, noise: Noise, target: Target, value: jax.Array) -> F
     if not (summed or coloured or cache is not None):
         return faults
 
-    chains = np.arange(math.lcm(noise.num_chains, sweep.traits().ensemble_size)) % noise.num_chains
-    target, value, hot = target.of_chains(lambda x: take_chains(x, chains)), value[..., chains], chains % 2 == 1
-    trial = _try(sweep, noise["sweep"].resized(len(chains)), target, value, hot)
-    stale = _differs(trial.cache, sweep.build_cache(target, trial.end), take_chains(cache, chains))
-    # A cache of floats, such as an inverse, may lose its accuracy where a hot chain goes.
-    bad_update = jnp.sum(stale & ~hot) >= 2
-    to_itself, tied = _ties(sweep, target, value, trial.end) if coloured else jnp.zeros(2, bool)
-    wrong = jnp.sum(_misses_joint(trial, target, value) & ~stale) >= 2 if summed else jnp.array(False)
+    chains = np.arange(2 * noise.num_chains) % noise.num_chains if _walks(sweep) else np.arange(noise.num_chains)
+    target, hot = target.of_chains(lambda x: take_chains(x, chains)), chains % 2 == 1
+
+    def check(start: jax.Array, number: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        trial = _try(sweep, noise["sweep"].resized(len(chains)).at(number), target, start, hot)
+        stale = _differs(trial.cache, sweep.build_cache(target, trial.end), take_chains(cache, chains))
+        missed = _misses_joint(trial, target, start) & ~stale if summed else jnp.zeros(len(chains), bool)
+        # A cache of floats, such as an inverse, may lose its accuracy where a hot chain goes.
+        return jnp.where(jnp.isfinite(trial.after).all(0), trial.end, start), (missed, stale & ~hot)
+
+    # From a start at zero, a first sweep hides the terms that an entry shares with those that move after it.
+    end, flags = jax.lax.scan(check, value[..., chains], np.arange(1 if sweep.local is None else 2))
+    wrong, bad_update = (flag.sum() >= 2 for flag in flags)
+    to_itself, tied = _ties(sweep, target, value[..., chains], end) if coloured else jnp.zeros(2, bool)
     found = {_LOCAL if sweep.local else _CONDITIONAL: to_itself | (wrong & ~tied & ~bad_update)}
     found |= {_COLORS: tied & ~to_itself, _UPDATE: bad_update}
     return faults | {message.format(sweep.where): flag for message, flag in found.items()}
@@ -103,6 +111,17 @@ def _terms(sweep: Any, entry: Target, value: jax.Array) -> jax.Array:
     return drawn.reshape(-1, value.shape[-1]).sum(0, entry.space.dtype)
 
 
+def _walks(sweep: Any) -> bool:
+    """Whether the trial moves by random walks of many sizes, since the user's kernel may be far from tuned."""
+    return sweep.local is not None and bool(continuous_leaves(sweep.kernel, 0))
+
+
+def _walk(entry: Target, value: jax.Array) -> Kernel:
+    count, spread = value.shape[-1] // 2, entry.space.unconstrain(value).std(-1).mean()
+    steps = jnp.append(spread * np.geomspace(*_NEAR_SPREAD, count), np.geomspace(*_ANY_SIZE, count))
+    return RandomWalk(steps.astype(entry.space.dtype), Metric.of(1.0, entry.space))
+
+
 def _try(sweep: Any, noise: Noise, target: Target, value: jax.Array, hot: np.ndarray) -> Trial:
     """A hot chain may move to where its terms are not finite. It stops there, so that the joint can be asked."""
 
@@ -118,6 +137,7 @@ def _try(sweep: Any, noise: Noise, target: Target, value: jax.Array, hot: np.nda
 
         if sweep.local is not None:
             moving = dataclasses.replace(own.within(own.space, (hot, before), lambda _, x: x), local=heated)
+        kernel = _walk(own, array[index]) if _walks(sweep) else kernel
         (new,), _ = move(kernel, noise.at(entry), (moving,), (array[index],))
         new = new if stopped is None else jnp.where(all_per_chain(~stopped), new, array[index])
         after = _terms(sweep, own, new)

@@ -55,7 +55,8 @@ _ASYMMETRIC = (
 )
 _WRONG_RATIO = (
     "The ratio that the move given to metropolis{} returns is wrong: it does not balance moves from x to y with those "
-    "from y to x. It must be log q(x | y) - log q(y | x) + log |Jacobian|, where y is the proposal. Check its sign."
+    "from y to x. It must be log q(x | y) - log q(y | x) + log |Jacobian|, where y is the proposal. Check its sign. "
+    "If the ratio leaves out an auxiliary variable that the move draws afresh, give that a leaf of its own."
 )
 
 

@@ -55,6 +55,50 @@ def test_wrong_local_terms_are_refused_by_name(name, unoptimised):
             audit(*bound(SWEEPS[name], ring, start, (slips,)), BITS)
 
 
+def test_a_missing_neighbour_is_seen_from_a_start_at_zero_at_any_scale(unoptimised):
+    def chain(x, scale, share):
+        return (0.3 * jnp.sum(x[1:] * x[:-1]) - jnp.sum(x**2) / 2) / scale**2
+
+    def local(x, i, value, scale, share):
+        return (
+            0.3 * value * (jnp.where(i > 0, x[i - 1], 0) + jnp.where(i < 5, share * x[i + 1], 0)) - value**2 / 2
+        ) / scale**2
+
+    kernel = jaxmc.coordinatewise(jaxmc.hmc(), local=local)
+    for scale in (0.001, 0.02, 1.0, 100.0):
+        assert not audit(*bound(kernel, chain, jnp.zeros(6), (scale, 1.0)), BITS)
+        with pytest.raises(ValueError, match="given as local"):
+            audit(*bound(kernel, chain, jnp.zeros(6), (scale, 0.0)), BITS)
+
+
+@pytest.mark.exhaustive
+def test_smc_and_refresh_check_local_terms_too(no_search_for_modes):
+    kernel = jaxmc.coordinatewise(jaxmc.random_walk(), local=lambda x, i, value, weight: -(value**2) / 2)
+    with pytest.raises(ValueError, match="given as local"):
+        jaxmc.smc(key(), lambda x, weight: weight * x.sum(), dist.Normal(jnp.zeros(3)), kernel=kernel, args=(1.0,))
+    joint = lambda x, weight: jnp.sum(weight * x - x**2 / 2)  # noqa: E731
+    state = kernel.init(key(), joint, jnp.zeros(3), args=(0.0,))
+    with pytest.raises(ValueError, match="given as local"):
+        kernel.refresh(joint, state, args=(1.0,))
+
+
+def test_flips_in_a_fixed_order_reach_every_state(no_search_for_modes):
+    """On a ring, a flip that costs nothing is certain, so domain walls would all move in step."""
+    kernel = jaxmc.chromatic(
+        jaxmc.metropolis(lambda key, s: -s),
+        PARITY[:8],
+        local=lambda s, i, value: 0.4 * value * (s[i - 1] + s[(i + 1) % 8]),
+    )
+    run, t = jaxmc.sample(key(), None, jnp.ones(8, jnp.int8), kernel), np.tanh(0.4)
+    assert run.converged
+    assert_covers(run.expectation(lambda s: jnp.mean(s * jnp.roll(s, 1))), (t + t**7) / (1 + t**8), 0.01)
+
+
+def test_booleans_stay_booleans(unoptimised):
+    kernel = jaxmc.enumeration([False, True])
+    assert kernel.step(key(), jnp.float32, kernel.init(key(), jnp.float32, False))[0].position.dtype == bool
+
+
 def test_a_wrong_colouring_is_not_blamed_on_the_local_terms(unoptimised):
     colors = np.where(np.arange(SIZE) == 77, 0, PARITY)
     with pytest.raises(ValueError, match="colouring"):
