@@ -57,7 +57,8 @@ class Checkpoint:
                 return like
             if name not in saved or saved[name].shape != np.shape(like):
                 raise self._archive.damaged(f"{part}{name} is missing")
-            return _placed(saved[name], like)
+            # 0.4.0 counted a chromatic sweep's acceptances in integers.
+            return _placed(saved[name].astype(like.dtype) if name.endswith(".accepted") else saved[name], like)
 
         return map_named(leaf, fresh)
 

@@ -90,7 +90,10 @@ class Coordinatewise(Stacked):
         position, index = setting.given[0], jax.eval_shape(bound.index, np.int32(0))
         entry = bound.entry_space(space, np.int32(0))
         if _ties_entries(entry):
-            raise ValueError(f"The constraint on '{space.layout.names[0]}' ties its entries, so {who} cannot move one.")
+            raise ValueError(
+                f"The constraint on '{space.layout.names[0]}' ties its entries, so {who} cannot move one. Make each "
+                "row an entry, by entry_ndim or by the shape of colors."
+            )
         indexed = any(isinstance(part, Conditional | EllipticalSlice) for part in innermost(self.kernel))
         if len(setting.given) > 1 and (indexed or self.local is not None or self.cache is not None):
             raise ValueError("A sweep within a sweep has no index: give the outer one any conditional, local or cache.")
@@ -156,14 +159,15 @@ class Coordinatewise(Stacked):
             return (jax.vmap(one) if entries.ndim else one)(entries)
 
         def turn(swept: Swept, item: tuple[jax.Array, jax.Array]) -> tuple[Swept, Any]:
-            (new, tally, report), index, caches = visit_all(item[0], swept), self.index(item[0]), swept.caches
+            entries, counts = item
+            (new, tally, report), index, caches = visit_all(entries, swept), self.index(entries), swept.caches
             if self.cache is not None:
                 caches = tuple(
                     self.cache.update.over_chains(cache, target.embed(array, target.context), index, x, shared=(2,))
                     for cache, target, array, x in zip(caches, targets, swept.arrays, new, strict=True)
                 )
             arrays = tuple(array.at[index].set(x) for array, x in zip(swept.arrays, new, strict=True))
-            totals = jax.tree.map(lambda t, x: t + jnp.where(item[1][..., None], x, False), swept.totals, tally)
+            totals = jax.tree.map(lambda t, x: t + jnp.where(counts[..., None], x, False), swept.totals, tally)
             return Swept(arrays, caches, totals), report
 
         start = Swept(arrays, tuple(map(self.build_cache, targets, arrays)), None)
@@ -178,7 +182,8 @@ class Coordinatewise(Stacked):
         tunes = bool(own_copies(self.kernel)[0])
 
         def visit(entry: jax.Array, kernel: Kernel, swept: Swept) -> tuple[Values, Info, Info | None]:
-            inner = tuple(self.entry_target(t, x, entry, c) for t, x, c in zip(targets, *swept[:2], strict=True))
+            each = zip(targets, swept.arrays, swept.caches, strict=True)
+            inner = tuple(self.entry_target(target, array, entry, cache) for target, array, cache in each)
             new, info = move(kernel, noise.at(entry), inner, tuple(x[self.index(entry)] for x in swept.arrays))
             return new, _tally(info), info if tunes else None
 

@@ -42,7 +42,7 @@ def cache(build: Callable[..., PyTree], update: Callable[..., PyTree]) -> Cache:
     them with the entry at `index` set to `value`, while `position` still has the old value. Conditionals and `local`
     get them as the keyword `cache`.
 
-    >>> total = jaxmc.cache(jnp.sum, lambda total, s, i, value: total + value - s[i])
+    >>> total = jaxmc.cache(lambda s: s.sum(), lambda total, s, i, value: total + value - s[i])
     >>> spin = lambda s, i, cache: dist.Bernoulli(logits=0.04 * (cache - s[i]), values=(-1, 1))
     >>> kernel = jaxmc.coordinatewise(jaxmc.conditional(spin), cache=total)
     """
@@ -63,7 +63,13 @@ def unpacking(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` of a position, as a function of what a sweep gives: that, or it and a cache."""
 
     def call(given: PyTree, *rest: Any) -> Any:
-        return fn(given.position, *rest, cache=given.cache) if isinstance(given, Cached) else fn(given, *rest)
+        if not isinstance(given, Cached):
+            return fn(given, *rest)
+        try:
+            return fn(given.position, *rest, cache=given.cache)
+        except TypeError as error:
+            error.add_note("With cache=, conditionals and local get the keyword cache, after any args.")
+            raise
 
     return call
 

@@ -112,6 +112,8 @@ class Metropolis(Proposing):
         def move(words: jax.Array, *inputs: Any) -> tuple[PyTree, Any]:
             result = self.mover(as_key(words), *inputs)
             if self.symmetric:
+                if type(result) is tuple and type(layout.numbered()) is not tuple:
+                    raise TypeError(f"The move of {setting.name} gives a tuple. With a ratio, pass symmetric=False.")
                 return jax.tree.map(jnp.asarray, result), None
             if not (type(result) is tuple and len(result) == 2 and jnp.shape(result[1]) == ()):
                 raise TypeError(

@@ -24,6 +24,7 @@ _GAIN = 0.25
 _MOST = 1.0  # change in the log step size, for a goal near 0 or 1
 _FEW = 3  # moves, at which the gain is halved: one move says little
 _RANGE = 1e-17, 1e17  # of a step size, whose square float32 must hold
+_FOREIGN = "This info comes from the step of another kernel. Give retune that of its own."
 
 
 @pytree
@@ -74,7 +75,7 @@ def retune(kernel: Kernel, info: Info) -> Any:
     if not parts:
         return kernel
     if len(parts) != len(info.evidence):
-        raise ValueError("This info comes from the step of another kernel. Give retune that of its own.")
+        raise ValueError(_FOREIGN)
     supply = iter(_nudged([part.lengths() for part in parts], info.evidence, tuple(x.may_lengthen for x in parts)))
 
     def install(node: Kernel) -> Kernel:
@@ -99,7 +100,7 @@ def _nudge(lengths: dict[str, jax.Array], tally: Tally, may_lengthen: bool) -> d
     shape = lengths["step_size"].shape
     pooled = tuple(range(tally.moves.ndim - len(shape)))
     if lengths.keys() != tally.lengths.keys() or tally.moves.shape[len(pooled) :] != shape:
-        raise ValueError("This info comes from the step of another kernel. Give retune that of its own.")
+        raise ValueError(_FOREIGN)
     miss = (tally.acceptance - tally.goal * tally.moves) / (tally.goal * (1 - tally.goal))
     change = jnp.clip(_GAIN * miss.sum(pooled) / (tally.moves.sum(pooled) + _FEW), -_MOST, _MOST * may_lengthen)
     if tally.longest is not None:

@@ -33,12 +33,14 @@ _OVERFLOW = 1e30  # terms so large that the joint may be infinite
 _LOCAL = (
     "The function given as local in {} does not match the joint log-density: their changes disagree when an entry "
     "moves. It must return every term that involves the entry, in full and with the joint's sign, with the entry set "
-    "to value. Look for a missing neighbour or prior, pair terms that are halved, or a pairing with the old value."
+    "to value. Look for a missing neighbour or prior, pair terms that are halved, or a pairing with the old value. "
+    "If the joint has huge terms that cancel, centre the data or use float64. A joint of None skips this check."
 )
 _CONDITIONAL = (
     "The conditional of {} does not match the joint log-density: their changes over a sweep disagree. Check its "
     "derivation, at the array's edges too, and that it leaves the entry's own old value out of any counts. If it "
-    "deliberately integrates other blocks out, pass collapsed=True."
+    "deliberately integrates other blocks out, pass collapsed=True. If the joint has huge terms that cancel, use "
+    "float64 or check=False."
 )
 _UPDATE = (
     "The cache's update in {} does not match its build: after a sweep they disagree. update(cache, position, index, "
@@ -61,12 +63,11 @@ class Trial(NamedTuple):
 
 def audit_sweep(sweep: Any, noise: Noise, target: Target, value: jax.Array) -> Faults:
     """Of a bound `Coordinatewise`."""
-    has_terms, cache = (
-        sweep.local is not None or isinstance(sweep.kernel, Conditional),
-        sweep.build_cache(target, value),
-    )
+    has_terms = sweep.local is not None or isinstance(sweep.kernel, Conditional)
+    # A conditional of a small array is compared with the joint at each entry on its own, which is the finer test.
     checked = has_terms and (sweep.local is not None or (sweep.kernel.check and sweep.size > _SINGLY))
     summed, coloured = checked and target.joint is not None, has_terms and sweep.moves_classes(target)
+    cache = sweep.build_cache(target, value)
 
     def singly(entry: jax.Array) -> Faults:
         own = dataclasses.replace(sweep.entry_target(target, value, entry, cache), local=None)
@@ -164,13 +165,15 @@ def _misses_joint(trial: Trial, target: Target, start: jax.Array) -> jax.Array:
     """In which chains the changes do not add up. Points a few floats from the ends show how the joint rounds."""
 
     def joint(point: tuple[jax.Array, jax.Array]) -> jax.Array:
+        at_end, floats = point
+
         def nudge(x: jax.Array) -> jax.Array:
             if not is_float(x):
                 return x
             signs = jnp.sign(jnp.cos(2.0 * jnp.arange(x[..., 0].size))).reshape(*x.shape[:-1], 1)
-            return (x * (1 + point[1] * jnp.finfo(x.dtype).eps * signs)).astype(x.dtype)
+            return (x * (1 + floats * jnp.finfo(x.dtype).eps * signs)).astype(x.dtype)
 
-        ends = jnp.where(point[0], trial.end, start)
+        ends = jnp.where(at_end, trial.end, start)
         return dataclasses.replace(target, context=jax.tree.map(nudge, target.context)).logdensity(nudge(ends))
 
     joints = jax.lax.map(joint, (np.repeat([False, True], len(_NUDGES)), np.tile(_NUDGES, 2)))
