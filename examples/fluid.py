@@ -39,7 +39,7 @@ def main():
     start = np.indices((3, 3, 3)).reshape(3, -1).T * BOX / 3 + 0.5
     kernel = jaxmc.coordinatewise(jaxmc.random_walk(), local=local, entry_ndim=1)
     box = jaxmc.constraints.periodic(0, BOX)
-    run = jaxmc.sample(jax.random.key(0), logdensity, start, kernel, constraints=box, num_chains=256)
+    run = jaxmc.sample(jax.random.key(0), logdensity, start, kernel, constraints=box, num_chains=128)
     squared_force, laplacian = run.expectation(thermometer).value
     print("energy of a particle", run.expectation(lambda x: energy_of(x, 0, x[0]) / 2))
     print(f"temperature {squared_force / laplacian:.3f}, set to {TEMPERATURE}")

@@ -27,7 +27,9 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, request):
+    if page.name not in ("README.md", "modes.md"):
+        request.getfixturevalue("no_search_for_modes")
     monkeypatch.chdir(tmp_path)
     scope = {}
     for block in blocks(page):

@@ -115,7 +115,7 @@ def ising(example):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.py")))
-def test_example(name, tmp_path, monkeypatch):
+def test_example(name, tmp_path, monkeypatch, no_search_for_modes):
     monkeypatch.chdir(tmp_path)
     globals()[name](importlib.import_module(f"examples.{name}"))
     plt.close("all")

@@ -45,7 +45,7 @@ def test_the_first_two_derivatives_of_a_third_moment(name, unoptimised):
     assert_covers(jaxmc.gradient(jaxmc.gradient(third_moment(name)))(1.0), 6, 0.6)
 
 
-@pytest.mark.parametrize("name", ["mcmc", "rejection", "importance"])
+@pytest.mark.parametrize("name", cases(["mcmc", "rejection", "importance"], ["rejection"]))
 def test_a_declared_bound_moves_the_mean(name, unoptimised):
     def mean(b):  # 2 b / 3, and f closes over b too
         result = SAMPLERS[name](

@@ -27,6 +27,7 @@ _HOT = 0.05  # multiplies the local terms in every other chain, which then goes 
 _NEAR_SPREAD, _ANY_SIZE = (0.3, 10), (1e-4, 1e3)  # the steps of the two halves: times the chains' sd, and absolute
 _RELATIVE = 1e-3  # of a change, which rounding may explain: a power such as r^-12 magnifies that of its input
 _CANCELLED = 0.02  # for a discrete array, whose joint shows no rounding when it is nudged
+_LONG_SUM = 1024  # terms, which XLA may add one by one however few entries they come from
 _NUDGES = (0, 3, -4)  # in floats
 _OVERFLOW = 1e30  # terms so large that the joint may be infinite
 
@@ -84,7 +85,7 @@ def audit_sweep(sweep: Any, noise: Noise, target: Target, value: jax.Array) -> F
     def check(start: jax.Array, number: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         trial = _try(sweep, noise["sweep"].resized(len(chains)).at(number), target, start, hot)
         stale = _differs(trial.cache, sweep.build_cache(target, trial.end), take_chains(cache, chains))
-        missed = _misses_joint(trial, target, start) & ~stale if summed else jnp.zeros(len(chains), bool)
+        missed = _misses_joint(sweep, trial, target, start) & ~stale if summed else jnp.zeros(len(chains), bool)
         # A cache of floats, such as an inverse, may lose its accuracy where a hot chain goes.
         return jnp.where(jnp.isfinite(trial.after).all(0), trial.end, start), (missed, stale & ~hot)
 
@@ -161,11 +162,20 @@ def _differs(updated: PyTree, built: PyTree, first: PyTree) -> Any:
     return ~close
 
 
-def _misses_joint(trial: Trial, target: Target, start: jax.Array) -> jax.Array:
-    """In which chains the changes do not add up. Points a few floats from the ends show how the joint rounds."""
+def _misses_joint(sweep: Any, trial: Trial, target: Target, start: jax.Array) -> jax.Array:
+    """In which chains the changes are not the joint's.
 
-    def joint(point: tuple[jax.Array, jax.Array]) -> jax.Array:
-        at_end, floats = point
+    A long sum of like terms rounds with a bias, so only a large discrepancy in the sweep's total counts. Bisection also
+    follows it down to one move, in which that bias cancels. Points a few floats away show how the joint rounds.
+    """
+    turns = np.unique(sweep.groups(target, start.shape[-1]), return_index=True)[1]
+    order, chains = np.argsort(turns), np.arange(start.shape[-1])
+    rank = np.argsort(order).reshape(*sweep.shape, *[1] * (sweep.entry_ndim + 1))
+    before, after = trial.before[order], trial.after[order]
+    totals = jnp.cumulative_sum(after - before, axis=0, include_initial=True)
+
+    def joint(moves: jax.Array, floats: Any = 0) -> jax.Array:
+        """After that many moves of each chain."""
 
         def nudge(x: jax.Array) -> jax.Array:
             if not is_float(x):
@@ -173,20 +183,35 @@ def _misses_joint(trial: Trial, target: Target, start: jax.Array) -> jax.Array:
             signs = jnp.sign(jnp.cos(2.0 * jnp.arange(x[..., 0].size))).reshape(*x.shape[:-1], 1)
             return (x * (1 + floats * jnp.finfo(x.dtype).eps * signs)).astype(x.dtype)
 
-        ends = jnp.where(at_end, trial.end, start)
-        return dataclasses.replace(target, context=jax.tree.map(nudge, target.context)).logdensity(nudge(ends))
+        value = nudge(jnp.where(rank < moves, trial.end, start))
+        return dataclasses.replace(target, context=jax.tree.map(nudge, target.context)).logdensity(value)
 
-    joints = jax.lax.map(joint, (np.repeat([False, True], len(_NUDGES)), np.tile(_NUDGES, 2)))
-    joints = joints.reshape(2, len(_NUDGES), -1)
-    (first, last), shifts = joints[:, 0], jnp.abs(joints - joints[:, :1])
-    changes, size = trial.after - trial.before, jnp.linalg.norm(jnp.concatenate([trial.before, trial.after]), axis=0)
-    eps = max(jnp.finfo(x.dtype).eps for x in (joints, changes, start) if is_float(x))
+    def halve(carry: tuple[jax.Array, jax.Array], step: jax.Array) -> Any:
+        """The first two steps only evaluate the ends, so that the joint is compiled once."""
+        ends, gaps = carry
+        moves = jnp.where(step < 2, ends[step % 2], ends.sum(0) // 2).astype(ends.dtype)
+        height = joint(moves)
+        gap = (height - totals[moves, chains]).astype(gaps.dtype)
+        farther = jnp.abs(gap - gaps[0]) >= jnp.abs(gaps[1] - gap)
+        replaced = np.arange(2)[:, None] == jnp.where(step < 2, step, farther & (moves > ends[0]))
+        return (jnp.where(replaced, moves, ends), jnp.where(replaced, gap, gaps)), height
+
+    whole = np.repeat(np.array([[0], [sweep.size]], np.int32), len(chains), 1)
+    steps = np.arange(2 + (sweep.size - 1).bit_length())
+    ((worst, _), _), (first, last, *_) = jax.lax.scan(halve, (whole, jnp.zeros(whole.shape, totals.dtype)), steps)
+    points = np.repeat([0, 1], len(_NUDGES)), np.tile(_NUDGES, 2)
+    joints = jax.lax.map(lambda point: joint(worst + point[0], point[1]), points).reshape(2, len(_NUDGES), -1)
+    (old, new), shifts = joints[:, 0], jnp.abs(joints - joints[:, :1])
+    before, after = before[worst, chains], after[worst, chains]
+    eps = max(jnp.finfo(x.dtype).eps for x in (joints, totals, start) if is_float(x))
     rounding = 6 * jnp.max(shifts, (0, 1), where=jnp.isfinite(shifts), initial=0)
-    rounding += 8 * eps * (size + jnp.abs(first) + jnp.abs(last)) + _RELATIVE * (1 + jnp.linalg.norm(changes, axis=0))
-    rounding += 0 if is_float(start) else _CANCELLED
-    total = changes.sum(0)
+    rounding += _RELATIVE + (0 if is_float(start) else _CANCELLED)
+    in_move = rounding + 8 * eps * sum(map(jnp.abs, (before, after, old, new))) + _RELATIVE * jnp.abs(after - before)
+    size = jnp.abs(first) + jnp.abs(last) + jnp.sum(jnp.abs(trial.before) + jnp.abs(trial.after), 0)
+    in_total = rounding + max(sweep.size, _LONG_SUM) * eps * size + _RELATIVE * jnp.abs(totals).max(0)
     huge = jnp.any(jnp.isfinite(trial.after) & (jnp.abs(trial.after) > _OVERFLOW), 0)
-    wrong = (jnp.isfinite(total) != jnp.isfinite(last)) | (jnp.abs(total - (last - first)) > rounding)
+    wrong = (jnp.isfinite(totals[-1]) != jnp.isfinite(last)) | (jnp.abs(after - before - (new - old)) > in_move)
+    wrong |= jnp.abs(totals[-1] - (last - first)) > in_total
     return wrong & jnp.isfinite(first) & ~huge
 
 

@@ -50,11 +50,8 @@ def test_leaves_the_target_invariant(name):
     assert p_value > 1e-4 and moved > 0.3
 
 
-@pytest.mark.parametrize(
-    "name",
-    ZOO,
-)
-def test_converges_from_afar_and_keeps_dtypes(name):
+@pytest.mark.parametrize("name", ZOO)
+def test_converges_from_afar_and_keeps_dtypes(name, no_search_for_modes):
     kernel, problem = ZOO[name]
     run = jaxmc.sample(key(), problem.logdensity, problem.far, kernel, constraints=problem.constraints)
     assert run.converged

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxmc
+from benchmarks import local_models
 from jaxmc import constraints
 from jaxmc import distributions as dist
 from jaxmc.core.positions import make_space
@@ -97,6 +98,11 @@ def test_flips_in_a_fixed_order_reach_every_state(no_search_for_modes):
 def test_booleans_stay_booleans(unoptimised):
     kernel = jaxmc.enumeration([False, True])
     assert kernel.step(key(), jnp.float32, kernel.init(key(), jnp.float32, False))[0].position.dtype == bool
+
+
+def test_the_bias_with_which_a_long_sum_rounds_is_no_mistake(unoptimised):
+    model = local_models.xy()
+    assert not audit(*bound(model.kernel, model.logdensity, model.start), BITS)
 
 
 def test_a_wrong_colouring_is_not_blamed_on_the_local_terms(unoptimised):
