@@ -183,7 +183,9 @@ def potts_by_metropolis(shape=(32, 32), q=8):
         return jax.random.randint(first, shape, 0, q), jnp.log(jax.random.uniform(second, shape))
 
     def update(x, around, noise):
-        return jnp.where(noise[1] < terms(noise[0], around) - terms(x, around), noise[0], x)
+        """Like jaxmc's, it refuses one move in 16, here at no further draw."""
+        change = terms(noise[0], around) - terms(x, around)
+        return jnp.where(noise[1] < jnp.minimum(change, 0) + np.log(15 / 16), noise[0], x)
 
     kernel = jaxmc.metropolis(lambda key, x: jax.random.randint(key, (), 0, q))
     return lattice(shape, jnp.zeros(shape, int), terms, bond, kernel, update, draw)

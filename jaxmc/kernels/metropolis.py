@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.target import Target
 from jaxmc.core.traced import Traced, trace, with_args
-from jaxmc.core.tree import PyTree, pytree, static
+from jaxmc.core.tree import PyTree, is_float, pytree, static
 from jaxmc.distributions.law import KEY, as_key, cast, check_fit
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, as_leafless
@@ -17,7 +17,7 @@ from jaxmc.kernels.info import Info
 from jaxmc.kernels.proposals import as_source, bind_law, draw_together
 from jaxmc.random.noise import Noise
 
-_LAZINESS = 16
+_LAZINESS = 16  # rare enough to cost little, and often enough to turn a domain wall round within a few sweeps
 
 Proposal = tuple[PyTree, jax.Array, Any]  # the value, whether it is sound, and log q(x | y) - log q(y | x)
 
@@ -40,8 +40,8 @@ def metropolis(move: Callable[..., PyTree], symmetric: bool = True) -> Kernel:
     """Propose y = `move(key, x, *args)`, and accept with probability min(1, p(y) / p(x)). The move must be symmetric.
 
     With `symmetric=False` it returns `(y, log q(x | y) - log q(y | x) + log |Jacobian|)`, and that joins the ratio
-    (Green 1995). In a sweep or a block, a move that draws nothing, such as a flip, is refused one time in 16. Made in
-    a fixed order, such moves would otherwise never reach some states.
+    (Green 1995). In a sweep or a block, a move that is discrete or draws nothing is refused one time in 16. It may be a
+    flip, and flips in a fixed order would otherwise never reach some states.
 
     >>> hop = jaxmc.metropolis(lambda key, k: k + jax.random.randint(key, (), -2, 3))
     >>> jaxmc.sample(key, lambda k: -jnp.abs(k) * 1.0, 0, hop).draws.dtype
@@ -125,7 +125,9 @@ class Metropolis(Proposing):
         bound = isinstance(self.mover, Traced)
         mover = with_args(self.mover, setting.args) if bound else trace(move, KEY, layout.example(), args=setting.args)
         check_fit(mover.output[0], layout, f"The move of {setting.name}")
-        return self._with(mover=mover, lazy=setting.nested and "random_bits" not in mover.program.primitives)
+        discrete = not any(map(is_float, jax.tree.leaves(layout.example())))
+        may_flip = discrete or "random_bits" not in mover.program.primitives
+        return self._with(mover=mover, lazy=setting.nested and may_flip)
 
     def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
         words = noise["proposal"].word((2,))
@@ -134,7 +136,7 @@ class Metropolis(Proposing):
             (y, log_ratio), space = self.mover.over_chains(words, x), targets[0].space
             y, sound = cast(y, space.layout)
             log_ratio = 0 if log_ratio is None else log_ratio
-            if self.lazy:  # the move has no use for its key
+            if self.lazy:  # the cipher makes the move's draws independent of these bits of its key
                 log_ratio += jnp.where(words[0] < 2**32 // _LAZINESS, -jnp.inf, 0)
             return space.wrap(y), sound, log_ratio
 

@@ -83,10 +83,17 @@ def test_smc_and_refresh_check_local_terms_too(no_search_for_modes):
         kernel.refresh(joint, state, args=(1.0,))
 
 
-def test_flips_in_a_fixed_order_reach_every_state(no_search_for_modes):
+FLIPS = {
+    "plain": lambda key, s: -s,
+    "a choice of one other value": lambda key, s: s * jax.random.randint(key, (), -1, 0, s.dtype),
+}
+
+
+@pytest.mark.parametrize("name", FLIPS)
+def test_flips_in_a_fixed_order_reach_every_state(name, no_search_for_modes):
     """On a ring, a flip that costs nothing is certain, so domain walls would all move in step."""
     kernel = jaxmc.chromatic(
-        jaxmc.metropolis(lambda key, s: -s),
+        jaxmc.metropolis(FLIPS[name]),
         PARITY[:8],
         local=lambda s, i, value: 0.4 * value * (s[i - 1] + s[(i + 1) % 8]),
     )
