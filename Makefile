@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU_VENV ?= .venv-gpu
 BIN = $(VENV)/bin
 
-.PHONY: example test lint bench
+.PHONY: example test lint bench gpu-check
 
 example: $(VENV)/.core
 	$(BIN)/python examples/pump_failures.py
@@ -17,6 +18,11 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# In an environment of its own, since CUDA's compiler and libraries take gigabytes. It needs no card.
+gpu-check:
+	$(MAKE) VENV=$(GPU_VENV) $(GPU_VENV)/.gpu-check
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m pytest -n 2 -o python_files="check_*.py" tests/gpu $(ARGS)
 
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

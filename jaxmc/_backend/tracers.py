@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from jaxmc._backend.switch import is_as_on_gpu
+
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
@@ -27,6 +29,8 @@ def committed(tree: Any) -> list[jax.Array]:
 
 def platform(tree: Any = None) -> str:
     """Where a computation on `tree` runs, such as "cpu" or "gpu"."""
+    if is_as_on_gpu():
+        return "gpu"
     for array in committed(tree):
         return next(iter(array.devices())).platform
     device = jax.config.jax_default_device

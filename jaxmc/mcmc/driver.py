@@ -128,7 +128,8 @@ class TracedDriver:
             chains, buffer = loop.advance(job, kernel, chains, buffer, self.key_bits, segment, segment.length)
         else:
             shape = self.num_draws, int(segment.thin), int(segment.stride)
-            chains, buffer = loop.advance_whole(job, kernel, chains, buffer, self.key_bits, segment.origin, shape)
+            with jax.named_scope("draws"):
+                chains, buffer = loop.advance_whole(job, kernel, chains, buffer, self.key_bits, segment.origin, shape)
         return chains, None if buffer is None else buffer.by_chain(self.execution.mesh)
 
 

@@ -148,9 +148,7 @@ def check_memory(job: Job, num_draws: int, execution: Execution) -> None:
     if job.streaming:
         return
     size = job.plan.padded_chains * num_draws * sum(dtype.itemsize * count for dtype, count in job.pack_sizes)
-    devices = (
-        jax.local_devices(backend=execution.platform)[:1] if job.plan.mesh is None else list(job.plan.mesh.devices)
-    )
+    devices = jax.local_devices()[:1] if job.plan.mesh is None else list(job.plan.mesh.devices)
     local = next(device for device in devices if device.process_index == jax.process_index())
     if local.platform != "cpu":
         memory = (local.memory_stats() or {}).get("bytes_limit", np.inf) * len(devices)
