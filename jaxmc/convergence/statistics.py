@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmc._backend.top_k import top_k
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.groups import Groups
 from jaxmc.core.tree import namespace
@@ -132,7 +133,7 @@ def crossing_time(variances: Variances, one_in: int) -> jax.Array:
     within = monitor.squares[0] / seen + monitor.counts.prod() * (variances.change[0] / seen) ** 2
 
     def time(distance: jax.Array) -> jax.Array:
-        outermost = xp.argpartition(distance, count - 1, -1)[:, :count]
+        outermost = np.argpartition(distance, count - 1, -1)[:, :count] if xp is np else top_k(-distance, count)[1]
         squares, spread = (xp.take_along_axis(x, outermost, -1).sum(-1) for x in (distance**2, within))
         return xp.nan_to_num(squares / spread)
 
