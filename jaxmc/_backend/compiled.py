@@ -55,8 +55,10 @@ class Compiled[**P, R]:
         key = structure, *(args[i] for i in self.static)
         # Only an outermost jit may have compiler options.
         inner = is_traced(leaves) or staging()
-        if inner or is_plain() or platform(leaves) != "cpu":
+        if inner or is_plain():
             return _jitted(self.fn, key, (), self.static, ())
+        if platform(leaves) != "cpu":
+            return _jitted(self.fn, key, (), self.static, self.donate)
         quick = self.quick(*args) if callable(self.quick) else self.quick
         options = FAST_CODE | (QUICK_COMPILATION if quick else {}) | (_ONE_CORE if self.one_core else {})
         options |= _UNOPTIMISED if self.tiny(*args) else {}

@@ -1,13 +1,15 @@
-"""Shaping the loops that XLA makes for a CPU."""
+"""Shaping the loops that XLA makes."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxmc._backend.switch import is_plain
+from jaxmc._backend.tracers import platform
 
 VECTOR = 16  # floats in the widest vector, and in a cache line
 WORTH_A_LOOP = 2**12  # elements: for fewer, starting and compiling another loop costs more than it saves
@@ -27,6 +29,11 @@ def unfused(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) ->
     return jax.lax.platform_dependent(
         *args, cpu=lambda *args: set_xla_metadata(call(*args), inlineable="false"), default=call
     )
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """On a GPU, XLA would otherwise lay out a loop's buffer as it is read afterwards, which scatters every write."""
+    return x if is_plain() or platform() == "cpu" else with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def is_lattice_sum(eqn: Any) -> bool:

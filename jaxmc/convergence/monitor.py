@@ -115,11 +115,11 @@ class Monitor:
     def observe(self, rows: jax.Array, late: jax.Array) -> "Monitor":
         z = (rows - self.centre[:, None]) / self.scale[:, None]
         size = jnp.log1p(jnp.abs(z))
-        scores = jnp.where(jnp.arange(2)[:, None, None] == 0, jnp.copysign(size, z), size)
-        now = jnp.arange(2) == late
+        scores = jnp.where(np.arange(2)[:, None, None] == 0, jnp.copysign(size, z), size)
+        now = np.arange(2) == late
         counts, (first, second) = self.counts + now, self.means
         shares = now / jnp.maximum(counts, 1)
-        squares = self.squares + (scores - jnp.where(late, second, first)) ** 2 * (1 - shares.sum())
+        squares = self.squares + (scores - jnp.where(late, second, first)) ** 2 * (1 - shares[0] - shares[1])
         means = first + shares[0] * (scores - first), second + shares[1] * (scores - second)
         beyond = self.beyond + (jnp.abs(z) > jnp.array([5, 15], z.dtype)[:, None, None])
         return Monitor(self.centre, self.scale, counts, means, squares, beyond)

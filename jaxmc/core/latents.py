@@ -77,7 +77,11 @@ class Latents:
     @property
     def members(self) -> Any:
         """Which coordinates are standardised."""
-        return (self.levels.members & (np.arange(MAX_LEVELS) < self.found.depth)[:, None]).any(0)
+        return self.members_by_level.any(0)
+
+    @property
+    def members_by_level(self) -> Any:
+        return self.levels.members & (np.arange(MAX_LEVELS) < self.found.depth)[:, None]
 
     def evaluate(self, target: Target, z: jax.Array, with_gradient: bool) -> tuple[jax.Array, Any, jax.Array]:
         """The log-density of `z`, its gradient or None, and the target's own unconstrained coordinates there."""

@@ -49,7 +49,7 @@ class Jumping(Wrapper):
     def advance(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
         modes, zeros = self.modes, jnp.zeros(noise.num_chains, jnp.int32)
         chain = Labelled(state, zeros, zeros.astype(modes.centres.dtype), zeros > 0)
-        chain = only_if(modes.size > 1, lambda chain: self._jump(noise["jump"], target, chain.state), chain)
+        chain = only_if(modes.is_several, lambda chain: self._jump(noise["jump"], target, chain.state), chain)
         state, info = self._move_locally(noise, target, chain)
         inside = jnp.arange(len(modes.centres))[:, None] == chain.label
         events = info.events | {"_in_mode": inside, "_entered": inside & chain.jumped}
@@ -151,7 +151,7 @@ class JumpingHamiltonian(Jumping):
             point, second = accept(noise["label"], chain.state, new, new.logdensity, log_ratio)
             return point, dataclasses.replace(info, accepted=info.accepted * second.accepted)
 
-        return only_if(self.modes.size > 1, keep_label, local.advance(noise, target, chain.state))
+        return only_if(self.modes.is_several, keep_label, local.advance(noise, target, chain.state))
 
 
 @pytree

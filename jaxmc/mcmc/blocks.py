@@ -1,4 +1,4 @@
-"""How the host driver advances the chains: all at once, or on a CPU in blocks that keep every core busy."""
+"""How the host driver advances the chains on a CPU: all at once, or in blocks that keep every core busy."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jaxmc._backend.thread_pool import Blocks, Step, ThreadPool, aligned_empty
 from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import has_chain_axis, is_key
 from jaxmc.kernels.base import Kernel
-from jaxmc.mcmc.draw_buffer import buffer_shape
+from jaxmc.mcmc.draw_buffer import HostDraws, buffer_shape
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment, advance, allocate
 from jaxmc.mcmc.storage import DrawBuffer
@@ -48,6 +48,22 @@ class OneBlock:
     def map(self, visit: Callable[[Step, Any, Any, slice], tuple[Any, Any]], chains: Chains) -> Chains:
         chains, self.buffer = visit(functools.partial(_advance, self.shared), chains, self.buffer, slice(0, None))
         return chains
+
+
+def advance_blocks(
+    blocks: OneBlock | ThreadPool, chains: Chains, segment: Segment, until: int, draws: HostDraws | None
+) -> Chains:
+    """The chains at the step `until`. Each block's buffer is emptied into `draws` whenever it is full."""
+    thin = int(segment.thin)
+
+    def visit(step: Step, block: Any, buffer: Any, columns: slice) -> tuple[Any, Any]:
+        for start, stop in [(int(segment.step), until)] if draws is None else draws.spans(segment, until, buffer):
+            block, buffer = step(block, buffer, instructions(segment.at(start), stop, columns.start))
+            if draws is not None:
+                draws.put(buffer, start // thin, stop // thin, columns)
+        return block, buffer
+
+    return blocks.map(visit, chains)
 
 
 def in_blocks(

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc._backend.thread_pool import Step
 from jaxmc.checkpoint.checkpoint import Checkpoint
 from jaxmc.core.devices import to_host
 from jaxmc.core.latents import Latents
@@ -18,9 +17,11 @@ from jaxmc.core.tree import PyTree, only_if, where
 from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc import loop, populations, standardize, tempered, warmup
-from jaxmc.mcmc.blocks import OneBlock, in_blocks, instructions
+from jaxmc.mcmc.blocks import OneBlock, advance_blocks, in_blocks
+from jaxmc.mcmc.cases import cases
 from jaxmc.mcmc.draw_buffer import HostDraws, advance_and_gather, buffer_shape
 from jaxmc.mcmc.execution import Execution
+from jaxmc.mcmc.fixed_chunks import FixedChunks
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.progress import Pacer
@@ -116,9 +117,7 @@ class TracedDriver:
 
     def discard(self, chains: Chains, burn: Any) -> Chains:
         """The chains after `burn.segment`. It gets no store, which under `vmap` would be copied at every step."""
-        bare, segment = dataclasses.replace(chains, moments=None), burn.segment
-        moved, _ = loop.advance(self.job, self.kernel, bare, None, self.key_bits, segment, segment.length)
-        return dataclasses.replace(moved, moments=chains.moments)
+        return loop.discard(self.job, self.kernel, chains, self.key_bits, burn.segment, burn.segment.length)
 
     def draw(self, chains: Chains, segment: Segment) -> tuple[Chains, Packs]:
         job, kernel, buffer = self.job, self.kernel, self._buffer
@@ -127,9 +126,13 @@ class TracedDriver:
         if self.execution.platform == "cpu":  # which gains nothing from known lengths, and would compile more
             chains, buffer = loop.advance(job, kernel, chains, buffer, self.key_bits, segment, segment.length)
         else:
-            shape = self.num_draws, int(segment.thin), int(segment.stride)
-            with jax.named_scope("draws"):
-                chains, buffer = loop.advance_whole(job, kernel, chains, buffer, self.key_bits, segment.origin, shape)
+            lengths = int(segment.length), int(segment.thin), int(segment.stride)
+
+            def draw_with(kernel: Kernel, carry: Any) -> Any:
+                return loop.advance_by(job, kernel, *carry, self.key_bits, segment, *lengths)
+
+            for holds, known in cases(job, kernel):
+                chains, buffer = only_if(holds, functools.partial(draw_with, known), (chains, buffer))
         return chains, None if buffer is None else buffer.by_chain(self.execution.mesh)
 
 
@@ -220,7 +223,10 @@ class HostDriver:
         else:
             shape = buffer_shape(job, count, self.num_draws) if self._draws_on_host else (self.num_draws, count)
             chains, buffer = loop.allocate(job, kernel, state, calibration, shape)
-            self._blocks = OneBlock((job, kernel, self.key_bits), buffer)
+            if self.execution.platform == "cpu":
+                self._blocks = OneBlock((job, kernel, self.key_bits), buffer)
+            else:
+                self._blocks = FixedChunks.of(job, kernel, self.key_bits, chains, buffer)
         restored = self._restore("chains", dataclasses.replace(chains, moments=None))
         return dataclasses.replace(restored, moments=self._restore("moments", chains.moments))
 
@@ -232,7 +238,7 @@ class HostDriver:
         return chains, burn
 
     def discard(self, chains: Chains, burn: Any) -> Chains:
-        """Burn-in writes to the store too, so as to share the compiled loop of the draws, which overwrite it."""
+        """On a CPU it writes to the store too, so as to share the compiled loop of the draws, which overwrite it."""
         segment = burn.segment
         while segment.step < segment.length:
             chains, segment = self._chunk("burn-in", chains, segment, None)
@@ -249,9 +255,10 @@ class HostDriver:
             chains, segment = self._chunk("sampling", chains, segment, draws)
             saved, last = dataclasses.replace(chains, moments=None), bool(segment.step == segment.length)
             self._save(last, segment.kept, chains=saved, clock=segment, moments=chains.moments)
+        blocks, self._blocks = self._blocks, None  # or its buffer would outlive the copy
         if self.job.streaming:
             return chains, None
-        return chains, self._blocks.buffer.by_chain(self.execution.mesh) if draws is None else draws.gathered()
+        return chains, blocks.buffer.by_chain(self.execution.mesh) if draws is None else draws.gathered()
 
     @property
     def _draws_on_host(self) -> bool:
@@ -275,17 +282,14 @@ class HostDriver:
         return pilots
 
     def _chunk(self, stage: str, chains: Chains, segment: Segment, draws: HostDraws | None) -> tuple[Chains, Segment]:
-        """Take as many steps of the segment as the pacer allows."""
-        until, thin = min(int(segment.step) + self.pacer.budget, int(segment.length)), int(segment.thin)
-
-        def visit(step: Step, block: Any, buffer: Any, columns: slice) -> tuple[Any, Any]:
-            for start, stop in [(int(segment.step), until)] if draws is None else draws.spans(segment, until, buffer):
-                block, buffer = step(block, buffer, instructions(segment.at(start), stop, columns.start))
-                if draws is not None:
-                    draws.put(buffer, start // thin, stop // thin, columns)
-            return block, buffer
-
-        chains = self.pacer.time(stage, lambda: self._blocks.map(visit, chains))
+        """Take the next steps of the segment: on a CPU, as many as the pacer allows."""
+        if isinstance(self._blocks, FixedChunks):
+            until = self._blocks.stop(segment, draws)
+            advance: Callable[..., Chains] = self._blocks.advance
+        else:
+            until = min(int(segment.step) + self.pacer.budget, int(segment.length))
+            advance = functools.partial(advance_blocks, self._blocks)
+        chains = self.pacer.time(stage, functools.partial(advance, chains, segment, until, draws))
         done, total = (until, int(segment.length)) if segment.stream == loop.DRAWS else (segment.origin + until, None)
         self.pacer.did(int(until - segment.step), int(done), total)
         return chains, segment.at(np.int32(until))

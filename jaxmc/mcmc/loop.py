@@ -4,25 +4,30 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.tracers import platform
+from jaxmc._backend.work import Work
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.target import Model
-from jaxmc.core.tree import count_chains, pytree
+from jaxmc.core.tree import count_chains, pytree, where
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.ladder import Tally, hot_packs
 from jaxmc.mcmc.sharding import shard_chains
+from jaxmc.mcmc.spans import KnownSpan, OpenSpan, Span, quotient
 from jaxmc.mcmc.storage import DrawBuffer, RunningMoments
 from jaxmc.random.noise import Noise
 
 BURN_IN, DRAWS = 0, 1  # the two streams of noise
+# On an accelerator, steps of so few operations compile quickly. So many are unrolled, and share their small launches.
+_FEW_OPERATIONS, _UNROLL = 1500, 3
 
 
 @pytree
@@ -60,6 +65,15 @@ class Segment:
     def at(self, step: Any) -> "Segment":
         return dataclasses.replace(self, step=step)
 
+    def next_stop(self, most: int) -> int:
+        """As far as `most` steps allow: whole observations, or else whole draws of one, or else steps of one draw."""
+        step, stop = int(self.step), int(self.length)
+        for unit in (int(self.thin * self.stride), int(self.thin)):
+            if step % unit == 0 and unit <= most:
+                return min(step + most // unit * unit, stop)
+            stop = min((step // unit + 1) * unit, stop)
+        return min(step + most, stop)
+
 
 @pytree
 class Chains:
@@ -86,15 +100,20 @@ def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any, peak: ja
     return new, info.counted()
 
 
+def _any_transition(job: Job, kernel: Kernel, state: Any, peak: jax.Array) -> tuple[Any, Info]:
+    """One step of the main loop, to be traced and looked at."""
+    noise = Noise.of(jnp.zeros(2, jnp.uint32), count_chains(state), np.int32(0), job.model.tiling.shards).at(0)
+    return _transition(job.model, kernel, noise, state, peak)
+
+
 @compiled(quick=True, static=(4,))
 def allocate(
     job: Job, kernel: Kernel, state: Any, calibration: Any, buffer_shape: tuple[int, int]
 ) -> tuple[Chains, DrawBuffer | None]:
     """The chains in `state` with nothing gathered yet, and unless only moments are kept, a buffer for their draws."""
     count = count_chains(state)
-    noise = Noise.of(jnp.zeros(2, jnp.uint32), count, np.int32(0), job.model.tiling.shards).at(0)
     monitor = Monitor.empty(count, *calibration)
-    counts = jax.tree.map(jnp.zeros_like, jax.eval_shape(_transition, job.model, kernel, noise, state, monitor.peak)[1])
+    counts = jax.tree.map(jnp.zeros_like, jax.eval_shape(_any_transition, job, kernel, state, monitor.peak)[1])
     moments, buffer = (
         (RunningMoments.empty(job, count), None) if job.streaming else (None, DrawBuffer.empty(job, *buffer_shape))
     )
@@ -113,10 +132,21 @@ def advance(
     until: Any,
     first_chain: Any = np.int32(0),
 ) -> tuple[Chains, Any]:
-    """The steps from `segment.step` to `until`, of all the chains or of a block that begins at `first_chain`.
+    """The steps from `segment.step` to `until`, of all the chains or of a block that begins at `first_chain`."""
+    return _advance(job, kernel, chains, buffer, key_bits, segment, OpenSpan(segment.step, until), first_chain)
 
-    Three loops are nested: over observations by the monitor, over draws, and over steps.
-    """
+
+def _advance(
+    job: Job,
+    kernel: Any,
+    chains: Chains,
+    buffer: DrawBuffer | None,
+    key_bits: jax.Array,
+    segment: Segment,
+    span: Span,
+    first_chain: Any = np.int32(0),
+) -> tuple[Chains, Any]:
+    """Three loops are nested: over observations by the monitor, over draws, and over steps."""
     target, mesh, count = job.model.target(), job.plan.mesh, count_chains(chains.counts)
     noise = Noise.of(key_bits, count, first_chain, target.tiling.shards).at(segment.stream)
     period, peak = segment.thin * segment.stride, chains.monitor.peak
@@ -131,7 +161,7 @@ def advance(
         state, new = _transition(job.model, kernel, noise.at(segment.origin + number), state, peak)
         return state, jax.tree.map(jnp.add, counts, new)
 
-    def to_draw(index: Any, span: _Span, whole: Any, carry: Any) -> Any:
+    def to_draw(index: Any, span: Span, whole: Any, carry: Any) -> Any:
         state, counts, store, tally = carry
         state, counts = span.each_step(step, (state, counts))
         if store is not None:
@@ -143,75 +173,62 @@ def advance(
         tally = tally and tally.add(job, kernel.betas, state, segment.stream == DRAWS, index, segment.draws, whole)
         return shard_chains((state, counts, store, tally), mesh)
 
-    def to_observation(index: Any, span: _Span, whole: Any, carry: Any) -> Any:
+    def to_observation(index: Any, span: Span, whole: Any, carry: Any) -> Any:
         state, counts, monitor, store, tally = carry
-        state, counts, store, tally = span.each_piece(segment.thin, to_draw, (state, counts, store, tally))
-        late = index >= _quotient(_quotient(segment.draws, segment.stride) + 1, 2)
+        if isinstance(segment.stride, int) and segment.stride == 1:
+            state, counts, store, tally = to_draw(index, span, whole, (state, counts, store, tally))
+        else:
+            state, counts, store, tally = span.each_piece(segment.thin, to_draw, (state, counts, store, tally))
+        late = index >= quotient(quotient(segment.draws, segment.stride) + 1, 2)
         monitor = _when(whole, lambda monitor: monitor.observe(job.rows(kernel, state, monitor.centre), late), monitor)
         tally = tally and _when(whole, lambda tally: tally.observe(job, state, late), tally)
         return shard_chains((state, counts, monitor, store, tally), mesh)
 
     chains = shard_chains(_when(segment.step == 0, reset, chains), mesh)
     carry: Any = chains.state, chains.counts, chains.monitor, chains.moments if job.streaming else buffer, chains.tally
-    span = _Span(segment.step, until, until - segment.step if isinstance(until, int) else None)
     state, counts, monitor, store, tally = span.each_piece(period, to_observation, carry)
     moments, buffer = (store, None) if job.streaming else (None, store)
     return shard_chains((Chains(state, counts, monitor, moments, tally), buffer), mesh)
 
 
-@compiled(static=(6,))
-def advance_whole(
-    job: Job, kernel: Kernel, chains: Chains, buffer: Any, key_bits: jax.Array, origin: Any, shape: tuple[int, int, int]
+@compiled(donate=(2,))
+def discard(job: Job, kernel: Kernel, chains: Chains, key_bits: jax.Array, segment: Segment, until: Any) -> Chains:
+    """`advance` through a round of burn-in, in which every draw is monitored and none is stored."""
+    bare, segment = dataclasses.replace(chains, moments=None), dataclasses.replace(segment, stride=1)
+    moved, _ = _advance(job, kernel, bare, None, key_bits, segment, OpenSpan(segment.step, until))
+    return dataclasses.replace(moved, moments=chains.moments)
+
+
+@compiled(static=(6, 7, 8), donate=(2, 3))
+def advance_by(
+    job: Job,
+    kernel: Kernel,
+    chains: Chains,
+    buffer: DrawBuffer | None,
+    key_bits: jax.Array,
+    segment: Segment,
+    steps: int,
+    thin: int,
+    stride: int,
 ) -> tuple[Chains, DrawBuffer | None]:
-    """`advance` through all the draws, with their (number, thin, stride) fixed while compiling.
+    """`advance` by so many `steps`, with them and the segment's `thin` and `stride` fixed while compiling.
 
-    Every loop then has a known length, so the host of an accelerator never has to wait to learn whether it has ended.
+    Every loop then has a known length. The steps must be those that `Segment.next_stop` allows.
     """
-    return advance.fn(job, kernel, chains, buffer, key_bits, Segment(DRAWS, origin, 0, *shape), shape[0] * shape[1])
+    segment = dataclasses.replace(segment, stream=DRAWS, thin=thin, stride=stride)
+    span = KnownSpan(segment.step, steps, _UNROLL if step_work(job, kernel, chains).operations < _FEW_OPERATIONS else 1)
+    with jax.named_scope("draws"):
+        return _advance(job, kernel, chains, buffer, key_bits, segment, span)
 
 
-class _Span(NamedTuple):
-    """The steps from `start` to `stop`. If their number is `known` while compiling, so is every loop's length."""
-
-    start: Any
-    stop: Any
-    known: int | None
-
-    def each_step[T](self, body: Callable[[Any, T], T], carry: T) -> T:
-        if self.known is None:
-            return jax.lax.fori_loop(self.start, self.stop, body, carry)
-        return jax.lax.fori_loop(0, self.known, lambda i, carry: body(self.start + i, carry), carry)
-
-    def each_piece[T](self, unit: Any, body: Callable[[Any, "_Span", Any, T], T], carry: T) -> T:
-        """Cut the span at the multiples of `unit`, and call `body(index, piece, whole, carry)` on each piece.
-
-        A piece is `whole` if it ends at such a multiple. A span of known length must begin at one.
-        """
-        if self.known is not None:
-
-            def fixed(i: Any, carry: T, length: int = unit) -> T:
-                start = self.start + i * unit
-                return body(_quotient(start, unit), _Span(start, start + length, length), length == unit, carry)
-
-            count, rest = divmod(self.known, unit)
-            carry = jax.lax.fori_loop(0, count, fixed, carry) if count else carry
-            return fixed(count, carry, rest) if rest else carry
-
-        def piece(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
-            start, carry = loop
-            index = _quotient(start, unit)
-            stop = jnp.minimum((index + 1) * unit, self.stop)
-            return stop, body(index, _Span(start, stop, None), stop == (index + 1) * unit, carry)
-
-        return jax.lax.while_loop(lambda loop: loop[0] < self.stop, piece, (self.start, carry))[1]
+def step_work(job: Job, kernel: Kernel, chains: Chains) -> Work:
+    return Work.of(_any_transition, job, kernel, chains.state, chains.monitor.peak)
 
 
 def _when[T](condition: Any, fn: Callable[[T], T], value: T) -> T:
+    """An accelerator calls `fn` regardless, since its host would have to wait for the `condition`."""
     if isinstance(condition, bool):
         return fn(value) if condition else value
+    if platform() != "cpu":
+        return where(condition, fn(value), value)
     return jax.lax.cond(condition, fn, lambda same: same, value)
-
-
-def _quotient(a: Any, b: Any) -> jax.Array:
-    """Of numbers that are not negative, in one operation where `//` takes several."""
-    return jax.lax.div(jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32))

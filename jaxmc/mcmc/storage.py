@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.fusion import row_major
 from jaxmc._backend.machine import memory_bytes
 from jaxmc.averages import as_float_tree
 from jaxmc.core.layout import stack_rows
@@ -78,7 +79,7 @@ class DrawBuffer:
 
 @compiled(static=(1,))
 def _by_chain(buffer: DrawBuffer, mesh: Any) -> tuple[jax.Array, ...]:
-    return shard(tuple(pack.transpose(2, 0, 1) for pack in buffer.packs), mesh, 0)
+    return shard(tuple(row_major(pack).transpose(2, 0, 1) for pack in buffer.packs), mesh, 0)
 
 
 @pytree

@@ -8,14 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.tracers import platform
 from jaxmc.core.circle import is_shortest, shortest, unwrap
-from jaxmc.core.tree import pytree
+from jaxmc.core.tree import pytree, static
 from jaxmc.tuning.metric import Metric
 
 MAX_MODES = 16
 MAX_SIZE = 4096  # coordinates, beyond which no modes are looked for
 NEGLIGIBLE = 12.0  # how far a mode's log-mass lies below the heaviest's, when it is left out: a share of 6e-6
 FREEDOM = 8  # of the Student t by which a mode claims points. Its tails keep a narrow mode's outliers at home.
+_AT_ONCE = 2**26  # elements of all the modes together, beyond which a loop's waits are short beside its work
 
 
 @pytree
@@ -28,6 +30,7 @@ class Modes:
     log_masses: jax.Array  # estimated
     count: Any  # or None for all, which outside a trace is known
     periods: Any = None  # of the coordinates, alike for each mode. A mode reaches half a period from its centre.
+    several: bool | None = static(default=None)  # whether a `count` that is data is over 1, if that much is known
 
     @staticmethod
     def fit(point: Any, metric: Metric, periods: Any) -> "Modes":
@@ -48,7 +51,11 @@ class Modes:
 
     @property
     def size(self) -> Any:
-        return len(self.centres) if self.count is None else self.count
+        return 1 if self.several is False else len(self.centres) if self.count is None else self.count
+
+    @property
+    def is_several(self) -> Any:
+        return self.several or self.size > 1
 
     @property
     def in_use(self) -> jax.Array:
@@ -87,11 +94,14 @@ class Modes:
         size, volumes = len(x), self.log_volumes
         constant = math.lgamma((FREEDOM + size) / 2) - math.lgamma(FREEDOM / 2) - size / 2 * math.log(FREEDOM * math.pi)
 
-        def fill(k: Any, rows: jax.Array) -> jax.Array:
+        def row(k: Any) -> jax.Array:
             squares = jnp.minimum(jnp.sum(self._whiten(k, x) ** 2, 0), 1e30)
-            return rows.at[k].set(constant - volumes[k] - (FREEDOM + size) / 2 * jnp.log1p(squares / FREEDOM))
+            return constant - volumes[k] - (FREEDOM + size) / 2 * jnp.log1p(squares / FREEDOM)
 
-        return jax.lax.fori_loop(0, self.size, fill, jnp.full((len(self.centres), x.shape[1]), -jnp.inf, x.dtype))
+        nowhere = jnp.full((len(self.centres), x.shape[1]), -jnp.inf, x.dtype)
+        if self._at_once(x.size):
+            return jnp.where(self.in_use[:, None], jax.vmap(row)(jnp.arange(len(self.centres))), nowhere)
+        return jax.lax.fori_loop(0, self.size, lambda k, rows: rows.at[k].set(row(k)), nowhere)
 
     def log_claims(self, x: jax.Array) -> jax.Array:
         """`(mode, chain)`: the log of the probability that a point belongs to a mode."""
@@ -100,7 +110,15 @@ class Modes:
 
     def by_label(self, labels: jax.Array, fn: Callable[[Any], jax.Array]) -> jax.Array:
         """`fn(k)` in the chains whose label is k."""
-        return jax.lax.fori_loop(1, self.size, lambda k, out: jnp.where(labels == k, fn(k), out), fn(0))
+        first = fn(0)
+        if self._at_once(first.size):
+            each = jnp.arange(len(self.centres))
+            return jnp.where(labels == each[:, None, None], jax.vmap(fn)(each), 0).sum(0)
+        return jax.lax.fori_loop(1, self.size, lambda k, out: jnp.where(labels == k, fn(k), out), first)
+
+    def _at_once(self, elements: int) -> bool:
+        """Whether to evaluate every mode that there is room for in one launch, as an accelerator prefers."""
+        return platform() != "cpu" and self.several is not False and len(self.centres) * elements <= _AT_ONCE
 
     def _whiten(self, k: Any, x: jax.Array) -> jax.Array:
         periods = None if self.periods is None else self.periods[0]

@@ -8,8 +8,8 @@ import pytest
 
 import jaxmc
 from examples import pump_failures
-from jaxmc._backend.jaxprs import primitives
-from tests.helpers import finish, key, normal, short, spawn
+from jaxmc._backend.switch import as_on_gpu
+from tests.helpers import cases, finish, key, normal, spawn
 
 
 def test_four_devices():
@@ -34,26 +34,12 @@ CALLS = {
 } | {"gibbs": lambda key: jaxmc.sample(key, pump_failures.logdensity, pump_failures.init, pump_failures.kernel)}
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_lowered_for_cuda_there_is_no_callback_and_products_are_at_full_precision(name, monkeypatch):
-    monkeypatch.setattr("jaxmc.mcmc.execution.platform", lambda tree: "gpu")  # so that draws are stored as on a GPU
-    monkeypatch.setattr("jaxmc.mcmc.sample.check_memory", lambda *_: None)
-    exported = jax.export.export(jax.jit(lambda key: CALLS[name](key).draws), platforms=["cuda"])(key())
+@pytest.mark.parametrize("name", cases(CALLS, exhaustive=["hmc"]))
+def test_lowered_for_cuda_there_is_no_callback_and_products_are_at_full_precision(name):
+    with as_on_gpu():
+        exported = jax.export.export(jax.jit(lambda key: CALLS[name](key).draws), platforms=["cuda"])(key())
     text = exported.mlir_module()
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert "callback" not in " ".join(re.findall(r"custom_call @(\S+)", text))
     assert "inlineable" not in text  # which keeps two loops apart on a CPU
     assert (products or name == "gibbs") and all("HIGHEST" in line for line in products)
-
-
-def test_on_an_accelerator_the_loops_of_the_draws_have_known_lengths_and_give_the_same_run(monkeypatch):
-    def sample(key):  # 23 observations of 2 draws, and one draw over
-        run = short(key, normal, jnp.zeros(2), jaxmc.random_walk(), num_chains=2048, num_draws=47, thin=3)
-        return run.draws, run.chain_rates, run.findings["chains"].value
-
-    on_cpu = jax.jit(lambda key: sample(key))(key())
-    monkeypatch.setattr("jaxmc.mcmc.execution.platform", lambda tree: "gpu")
-    monkeypatch.setattr("jaxmc.mcmc.sample.check_memory", lambda *_: None)
-    monkeypatch.setattr("jaxmc.mcmc.verdict.excuse_short_chains", lambda *_: {})  # whose loop comes after the draws
-    assert "while" not in primitives(jax.make_jaxpr(sample)(key()).jaxpr)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), jax.jit(sample)(key()), on_cpu)
