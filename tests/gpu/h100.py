@@ -103,7 +103,12 @@ class Call:
     """One of the library's programs, as a direct call ran it."""
 
     name: str
-    compile: object  # gives its `Program`
+    jitted: object
+    args: list  # with shapes in place of arrays
+    static: tuple
+
+    def compile(self):
+        return _compile(self.jitted, self.args, self.static)
 
 
 @contextlib.contextmanager
@@ -114,7 +119,7 @@ def direct_calls():
     def record(self, *args):
         if not (is_traced(args) or staging()):
             shapes = [x if i in self.static else jax.tree.map(_abstract, x) for i, x in enumerate(args)]
-            calls.append(Call(self.fn.__name__, functools.partial(_compile, self.jitted(*args), shapes, self.static)))
+            calls.append(Call(self.fn.__name__, self.jitted(*args), shapes, self.static))
         return original(self, *args)
 
     with as_on_gpu(), mock.patch.object(Compiled, "__call__", record):
