@@ -59,9 +59,11 @@ class HMC(Hamiltonian):
         jitter, rounding, substeps = self.shared_draws(noise)
         return self.integrate(noise, target, state, *self.jittered_steps(jitter, rounding), substeps)
 
-    def shared_draws(self, noise: Noise) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def shared_draws(self, noise: Noise) -> tuple[jax.Array, jax.Array, Any]:
         """For all chains alike: two uniforms, and the 1, 2 or 4 substeps that each step is cut into."""
         first, second, u = noise["length"].resized(1).uniform((3,))[:, 0].astype(self.step_size.dtype)
+        if self.num_steps is not None:  # which is exact, and so gives a loop of known length
+            return first, second, 1
         substeps = jnp.where(u < self.substep_rate / 2, 4, jnp.where(u < self.substep_rate, 2, 1))
         return first, second, substeps.astype(jnp.int32)
 
@@ -74,7 +76,7 @@ class HMC(Hamiltonian):
         return step, length / self.step_size.ravel()[0] + rounding
 
     def integrate(
-        self, noise: Noise, target: Target, state: Point, step: jax.Array, wanted: Any, substeps: jax.Array
+        self, noise: Noise, target: Target, state: Point, step: jax.Array, wanted: Any, substeps: Any
     ) -> tuple[Point, Info]:
         count = self.num_steps or jnp.clip(wanted, 1, MAX_STEPS).astype(jnp.int32)
         factor = self.shortening(noise)
@@ -96,8 +98,8 @@ class HMC(Hamiltonian):
         force = jnp.nan_to_num(force).clip(-1e15, 1e15)
         return force * jnp.minimum(1, (self.dimension**0.5 + 3) / jnp.linalg.norm(force, axis=0))
 
-    def with_substep_events(self, info: Info, substeps: jax.Array, truncated: jax.Array) -> Info:
-        quartered = substeps == 4
+    def with_substep_events(self, info: Info, substeps: Any, truncated: jax.Array) -> Info:
+        quartered = jnp.equal(substeps, 4)
         return info.with_events(
             _quartered=quartered, _rough_when_quartered=quartered & info.events["_rough"], _truncated=truncated
         )

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.tracers import platform
 from jaxmc.core.circle import is_shortest
 from jaxmc.core.errors import whole_number
 from jaxmc.core.target import Target
@@ -17,6 +18,10 @@ from jaxmc.kernels.hmc import HMC
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.leapfrog import PhasePoint, settings
 from jaxmc.random.noise import Noise
+
+# Coordinates times chains, up to which an accelerator masks what a leapfrog step does not need. That passes about 50
+# more times over the state, which at this size takes an H100 as long as ten waits for the host.
+_MOST_MASKED = 2**21
 
 
 def nuts(step_size: Any = None, *, scale: PyTree = None, target_acceptance: float = 0.8, max_depth: int = 10) -> Kernel:
@@ -35,16 +40,37 @@ def nuts(step_size: Any = None, *, scale: PyTree = None, target_acceptance: floa
 
 
 @pytree
-class Branch:
-    """A piece of trajectory that grows at its `tip`."""
+class Piece:
+    """Consecutive points of a trajectory, of which one is chosen by weight."""
 
-    tip: PhasePoint
     choice: Point
     log_weight: jax.Array
     momentum: jax.Array  # summed over its points
+
+
+@pytree
+class Tree:
+    """A trajectory in the middle of a doubling: `new` grows at the `tip` until it is as long as `old`."""
+
+    old: Piece
+    new: Piece
+    tip: PhasePoint
+    tail: PhasePoint
+    step: jax.Array  # whose sign is the direction of time at the tip
+    depth: jax.Array  # `old` has 2^depth points
+    leaves: jax.Array  # the points in `new`
+    pick: jax.Array  # the uniform draw that is to choose between the two
     alive: jax.Array
     events: dict[str, jax.Array]
-    acceptance: jax.Array  # the sum of its points' acceptance probabilities, and their number
+    acceptance: jax.Array  # the sum of the points' acceptance probabilities, and their number
+
+    @property
+    def is_doubling(self) -> jax.Array:
+        return (self.leaves < 1 << self.depth) & self.alive.any()
+
+
+# A tree, and for each of its open subtrees the first momentum, the one before that, and the sum before it.
+Marked = tuple[Tree, jax.Array]
 
 
 @pytree
@@ -55,76 +81,78 @@ class NUTS(HMC):
         start, substeps = self.draw_momentum(noise, target, state), self.shared_draws(noise)[2]
         zero, factor = jnp.zeros_like(state.logdensity), self.shortening(noise)
         max_depth = jnp.where(factor < 1, min(self.max_depth, 2), self.max_depth)  # short steps need not get far
-        events = jax.tree.map(jnp.zeros_like, _events(start, start))
-        root = Branch(start, state, zero, start.momentum, zero == 0, events, jnp.stack([zero, zero]))
+        masked = platform() != "cpu" and start.momentum.size <= _MOST_MASKED
 
-        def double(carry: tuple[jax.Array, Branch, PhasePoint, jax.Array]) -> Any:
-            """`tail` is the tree's other end, and `sign` the direction of time at its tip."""
-            depth, tree, tail, sign = carry
-            flip, pick = noise["double"].at(depth).uniform((2,))
-            tip, tail = where(flip < 0.5, (tail, tree.tip), (tree.tip, tail))
-            sign = jnp.where(flip < 0.5, -sign, sign)
-            step = sign * factor * self.step_size / substeps
-            new, first = self._grow(
-                noise["grow"].at(depth), target, start, dataclasses.replace(tree, tip=tip), depth, step
-            )
-            choice = where(new.alive & (jnp.log(pick) < new.log_weight - tree.log_weight), new.choice, tree.choice)
-            alive = new.alive & ~_turned(
-                (tail.momentum, tip.momentum, tree.momentum), (first, new.tip.momentum, new.momentum)
-            )
-            weight, momentum = jnp.logaddexp(tree.log_weight, new.log_weight), tree.momentum + new.momentum
-            alive &= self._is_within_one_turn(momentum, step)
-            return depth + 1, Branch(new.tip, choice, weight, momentum, alive, new.events, new.acceptance), tail, sign
+        def extend(marked: Marked) -> Marked:
+            return self._extend(noise, target, start, *marked, masked)
 
-        def growing(carry: Any) -> jax.Array:
-            depth, tree, *_ = carry
-            return (depth < max_depth) & tree.alive.any()
+        def one_doubling(marked: Marked) -> Marked:
+            tree, marks = jax.lax.while_loop(lambda m: m[0].is_doubling, extend, (_turn(noise, marked[0]), marked[1]))
+            return self._join(tree, marks), marks
 
-        _, tree, *_ = jax.lax.while_loop(
-            growing, double, (jnp.int32(0), root, start, jnp.ones_like(state.coordinates[0]))
-        )
-        moved = jnp.any(tree.choice.coordinates != state.coordinates, 0)
+        def one_leaf(marked: Marked) -> Marked:
+            """The same with no inner loop, at each test of which an accelerator would wait for the host."""
+            tree, marks = extend(marked)
+            return where(tree.leaves < 1 << tree.depth, tree, _turn(noise, self._join(tree, marks))), marks
+
+        def growing(marked: Marked) -> jax.Array:
+            return (marked[0].depth < max_depth) & marked[0].alive.any()
+
+        root, none = Piece(state, zero, start.momentum), jnp.int32(0)
+        step = jnp.ones_like(state.coordinates[0]) * factor * self.step_size / substeps
+        events, pick = jax.tree.map(jnp.zeros_like, _events(start, start)), zero.astype(jnp.float32)
+        tree = Tree(root, root, start, start, step, none, none, pick, zero == 0, events, jnp.stack([zero, zero]))
+        marks = jnp.zeros((self.max_depth, 3, *start.momentum.shape), start.momentum.dtype)
+        if masked:
+            tree, _ = jax.lax.while_loop(growing, one_leaf, (_turn(noise, tree), marks))
+        else:
+            tree, _ = jax.lax.while_loop(growing, one_doubling, (tree, marks))
+        moved = jnp.any(tree.old.choice.coordinates != state.coordinates, 0)
         info = self.with_shortening(Info(tree.acceptance[0] / tree.acceptance[1], moved, tree.events), factor)
-        return tree.choice, self.with_substep_events(info, substeps, truncated=tree.alive & (max_depth >= 10))
+        return tree.old.choice, self.with_substep_events(info, substeps, truncated=tree.alive & (max_depth >= 10))
 
-    def _grow(
-        self, noise: Noise, target: Target, start: PhasePoint, tree: Branch, depth: jax.Array, step: jax.Array
-    ) -> tuple[Branch, jax.Array]:
-        """2^depth more points, and the first's momentum. They die if one diverges, or a balanced subtree turns back."""
+    def _extend(
+        self, noise: Noise, target: Target, start: PhasePoint, tree: Tree, marks: jax.Array, masked: bool
+    ) -> Marked:
+        """One more point. The new piece dies if that diverges, or closes a balanced subtree that turns back."""
+        new, leaf, tip = tree.new, tree.leaves, self.leapfrog(target, tree.tip, tree.step)
+        events = _events(tip, start)
+        sound = ~(events["_wall"] | events["divergent"] | events["infinite"])
+        weight = jnp.where(sound, -tip.energy_above(start), -jnp.inf)
+        total, momentum = jnp.logaddexp(new.log_weight, weight), new.momentum + tip.momentum
+        u = noise["grow"].at(tree.depth).at(leaf).uniform()
+        choice = where(jnp.log(u) < weight - total, tip.point, new.choice)
 
-        def extend(carry: Any) -> Any:
-            leaf, branch, marks = carry
-            tip = self.leapfrog(target, branch.tip, step)
-            events = _events(tip, start)
-            sound = ~(events["_wall"] | events["divergent"] | events["infinite"])
-            weight = jnp.where(sound, -tip.energy_above(start), -jnp.inf)
-            total = jnp.logaddexp(branch.log_weight, weight)
-            choice = where(jnp.log(noise.at(leaf).uniform()) < weight - total, tip.point, branch.choice)
-            momentum = branch.momentum + tip.momentum
-            # An even leaf opens subtrees, and an odd one closes as many as it has trailing ones. For each open one,
-            # `marks` holds its first momentum, the one before that, and the sum before it.
-            slot = jax.lax.population_count(leaf >> 1)
-            marks = marks.at[slot + leaf % 2].set(jnp.stack([tip.momentum, branch.tip.momentum, branch.momentum]))
+        # An even leaf opens subtrees, and an odd one closes as many as it has trailing ones.
+        top = jax.lax.population_count(leaf >> 1) + 1
+        bottom = top - jax.lax.population_count(leaf & ~(leaf + 1))
+        marks = marks.at[top - 1 + leaf % 2].set(jnp.stack([tip.momentum, tree.tip.momentum, new.momentum]))
 
-            def check(back: jax.Array, alive: jax.Array) -> jax.Array:
-                (first, _, before), (right, left, between) = marks[slot - back], marks[slot - back + 1]
-                alive &= self._is_within_one_turn(momentum - before, step)
-                return alive & ~_turned((first, left, between - before), (right, tip.momentum, momentum - between))
+        def goes_on(first_half: jax.Array, second_half: jax.Array) -> jax.Array:
+            (first, _, before), (right, left, between) = first_half, second_half
+            turned = _turned((first, left, between - before), (right, tip.momentum, momentum - between))
+            return ~turned & self._is_within_one_turn(momentum - before, tree.step)
 
-            alive = jax.lax.fori_loop(0, jax.lax.population_count(leaf & ~(leaf + 1)), check, branch.alive & sound)
-            events = jax.tree.map(lambda old, new: old | (new & branch.alive), branch.events, events)
-            acceptance = branch.acceptance + branch.alive * jnp.stack(
-                [jnp.exp(jnp.minimum(weight, 0)), jnp.ones_like(weight)]
-            )
-            return leaf + 1, Branch(tip, choice, total, momentum, alive, events, acceptance), marks
+        alive = tree.alive & sound
+        if masked:
+            slots = jnp.arange(len(marks) - 1)[:, None]
+            alive &= jnp.all(jax.vmap(goes_on)(marks[:-1], marks[1:]) | (slots < bottom) | (slots >= top), 0)
+        else:
+            alive = jax.lax.fori_loop(bottom, top, lambda i, alive: alive & goes_on(marks[i], marks[i + 1]), alive)
+        events = jax.tree.map(lambda old, now: old | (now & tree.alive), tree.events, events)
+        acceptance = tree.acceptance + tree.alive * jnp.stack([jnp.exp(jnp.minimum(weight, 0)), jnp.ones_like(weight)])
+        tree = dataclasses.replace(tree, new=Piece(choice, total, momentum), tip=tip, leaves=leaf + 1)
+        return dataclasses.replace(tree, alive=alive, events=events, acceptance=acceptance), marks
 
-        empty = dataclasses.replace(
-            tree, log_weight=jnp.full_like(tree.log_weight, -jnp.inf), momentum=jnp.zeros_like(tree.momentum)
-        )
-        marks = jnp.zeros((self.max_depth + 1, 3, *tree.momentum.shape), tree.momentum.dtype)
-        carry = jnp.int32(0), empty, marks
-        _, branch, marks = jax.lax.while_loop(lambda c: (c[0] < 1 << depth) & c[1].alive.any(), extend, carry)
-        return branch, marks[0, 0]
+    def _join(self, tree: Tree, marks: jax.Array) -> Tree:
+        """End a doubling. The choice favours the new piece, if that is alive."""
+        old, new, (right, left, _) = tree.old, tree.new, marks[0]
+        choice = where(tree.alive & (jnp.log(tree.pick) < new.log_weight - old.log_weight), new.choice, old.choice)
+        turned = _turned((tree.tail.momentum, left, old.momentum), (right, tree.tip.momentum, new.momentum))
+        momentum = old.momentum + new.momentum
+        alive = tree.alive & ~turned & self._is_within_one_turn(momentum, tree.step)
+        old = Piece(choice, jnp.logaddexp(old.log_weight, new.log_weight), momentum)
+        return dataclasses.replace(tree, old=old, alive=alive, depth=tree.depth + 1)
 
     def _is_within_one_turn(self, momentum: jax.Array, step: jax.Array) -> Any:
         """Whether a piece with that total momentum is shorter than every period. Round a circle it need never turn."""
@@ -136,6 +164,14 @@ class NUTS(HMC):
     def traits(self) -> Traits:
         of_hmc = super().traits()
         return dataclasses.replace(of_hmc, cost=lambda: 4 * of_hmc.cost())  # all chains wait for the longest
+
+
+def _turn(noise: Noise, tree: Tree) -> Tree:
+    """Begin a doubling, at either end."""
+    flip, pick = noise["double"].at(tree.depth).uniform((2,))
+    tip, tail, step = where(flip < 0.5, (tree.tail, tree.tip, -tree.step), (tree.tip, tree.tail, tree.step))
+    new = Piece(tree.new.choice, jnp.full_like(tree.new.log_weight, -jnp.inf), jnp.zeros_like(tip.momentum))
+    return dataclasses.replace(tree, new=new, tip=tip, tail=tail, step=step, leaves=jnp.int32(0), pick=pick)
 
 
 def _events(particle: PhasePoint, start: PhasePoint) -> dict[str, jax.Array]:
