@@ -17,7 +17,7 @@ from jaxmc.kernels.info import Info
 from jaxmc.random.noise import Noise
 from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.schedule import Phase
-from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size, whitened_differences
+from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size
 
 # The most dimensions in which a full covariance is learnt. Gradients tell far more about it than positions do.
 _DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
@@ -157,10 +157,11 @@ class Adaptive(Kernel):
         return self._with(step_size=step_size, metric=metric, tuner=tuner, blocked=blocked)
 
     def update(self, info: Info, phase: Phase) -> Self:
-        point = info.evidence
-        return self.update_from(
-            info, whitened_differences(self.metric, point.coordinates, point.gradient, phase, self.periods), phase
-        )
+        return self.update_from(info, self.differences(info.evidence, phase), phase)
+
+    def differences(self, point: Point, phase: Phase) -> Differences:
+        assert self.tuner is not None
+        return self.tuner.differences(self.metric, point.coordinates, point.gradient, phase, self.periods)
 
     def update_from(self, info: Info, differences: Differences, phase: Phase) -> Self:
         """`update`, for a warm-up that has its own use for the `differences`, which are costly."""
@@ -213,6 +214,17 @@ class Warmup(Kernel):
 
     def log_volume(self) -> jax.Array:
         return self.kernel.log_volume()
+
+
+def with_inverses[T](tree: T, keep: bool) -> T:
+    """`tree`, with each kernel that is being tuned keeping the inverse of its metric, or not."""
+
+    def one(node: Any) -> Any:
+        if not isinstance(node, Adaptive) or node.tuner is None:
+            return node
+        return node._with(tuner=node.tuner.with_inverse(node.metric if keep else None))
+
+    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Adaptive))
 
 
 def or_default(length: Any, default: float, dtype: Any) -> jax.Array:

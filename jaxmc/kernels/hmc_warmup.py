@@ -14,7 +14,6 @@ from jaxmc.random.noise import Noise
 from jaxmc.tuning.metric import misfit
 from jaxmc.tuning.schedule import Phase
 from jaxmc.tuning.trajectory import TrajectoryTuner
-from jaxmc.tuning.tuner import whitened_differences
 
 _SEARCH_STEPS = 3  # to twice as many: short trajectories shed the energy of a far start quickly
 # The log of a scale near zero has an exponential tail, which few pilots see. Trajectories that are longer by this share
@@ -50,9 +49,7 @@ class HMCWarmup(Warmup):
 
     def update(self, info: Info, phase: Phase) -> Self:
         point, events = info.evidence, info.events
-        differences, count = whitened_differences(
-            self.kernel.metric, point.coordinates, point.gradient, phase, self.kernel.periods
-        )
+        differences, count = self.kernel.differences(point, phase)
         kernel = self.kernel.update_from(info, (differences, count), phase)
         lengths = self.lengths.update(
             differences, count, events["_wall"], events["_rough"], phase.searching, kernel.nested

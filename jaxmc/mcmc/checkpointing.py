@@ -9,13 +9,20 @@ import jax
 from jaxmc._backend.compiled import compiled
 from jaxmc.checkpoint.archive import Archive
 from jaxmc.checkpoint.checkpoint import Checkpoint, writes
-from jaxmc.checkpoint.identity import Call
+from jaxmc.checkpoint.identity import PILOTS, Call
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.tree import PyTree, take_chains
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc.driver import Driver, HostDriver
 from jaxmc.mcmc.init import Starts
 from jaxmc.mcmc.job import Job
+
+
+def saved_pilots(path: Any) -> int | None:
+    """How many pilots a saved run began with, which it must keep on any platform. Older runs had the fewest."""
+    if path is None or "identity" not in (archive := Archive(path)).names():
+        return None
+    return int(archive.read("identity").get(PILOTS, 1))
 
 
 @contextlib.contextmanager
@@ -32,6 +39,7 @@ def checkpointing(path: Any, driver: Driver) -> Iterator[Callable[..., None]]:
         call = Call(
             sizes=sizes,
             padded_chains=job.plan.padded_chains,
+            num_pilots=job.plan.num_pilots,
             key_bits=driver.key_bits,
             args=args,
             init=starts.source,

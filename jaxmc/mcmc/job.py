@@ -13,11 +13,15 @@ from jaxmc.core.groups import MAX_GROUPS, MIN_GROUPS, Groups
 from jaxmc.core.layout import Layout, spans
 from jaxmc.core.space import Space
 from jaxmc.core.target import Model
-from jaxmc.core.traced import Traced
+from jaxmc.core.tiles import power_of_two
+from jaxmc.core.traced import Traced, functions
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, continuous_leaves, leaves_under
 
 _MIN_CLONES = 4  # of each pilot, to compare the variance between groups with that within them
+# What an accelerator can have for nothing: pilots; the elements in an array that it handles in the time of a launch,
+# going by an H100's bandwidth; and the pilots' coordinates, which a direct call also examines in NumPy.
+_FREE_PILOTS, _FREE_ELEMENTS, _FREE_COORDINATES = 1024, 2**19, 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +39,17 @@ class Plan:
     mesh: Mesh | None
 
     @staticmethod
-    def of(kernel: Kernel, space: Space, num_chains: int, mesh: Mesh | None, warm: bool, own_starts: bool) -> "Plan":
+    def of(
+        kernel: Kernel, space: Space, num_chains: int, mesh: Mesh | None, warm: bool, own_starts: bool, pilots: int
+    ) -> "Plan":
+        """A warm-up gets that many `pilots`, or more if it needs them."""
         chains, traits, numbered = padded(num_chains, mesh), kernel.traits(), space.layout.numbered()
         groups, size = min(MAX_GROUPS, chains // _MIN_CLONES), traits.ensemble_size
         if size > 1:  # one ensemble is cloned whole, so that what moves a whole ensemble moves all groups alike
             groups = size if chains >= _MIN_CLONES * size else 0
         if not warm or own_starts or groups < MIN_GROUPS:
             groups = 0
-        pilots = max(groups or chains, traits.num_pilots) if warm else chains
+        pilots = max(groups or chains, traits.num_pilots, pilots) if warm else chains
         rejecting = tuple(sorted(leaves_under(kernel, lambda part: part.traits().may_reject, numbered)))
         continuous = continuous_leaves(kernel, numbered)
         return Plan(num_chains, chains, pilots, groups, size, own_starts, continuous, rejecting, mesh)
@@ -66,6 +73,15 @@ class Plan:
     def batches(self) -> int:
         """The pieces that each chain is cut into in time, to make up for too few replicates."""
         return math.ceil(MIN_GROUPS / self.replicates.count)
+
+
+def free_pilots(kernel: Kernel, model: Model, platform: str) -> int:
+    """How many pilots take no longer than one. None is free in a loop, which may keep each turn in memory."""
+    traits, programs, size = kernel.traits(), [f.program for f in functions((model, kernel))], model.space.layout.size
+    if platform == "cpu" or not traits.tunes or traits.ensemble_size > 1 or any(p.has_loop for p in programs):
+        return 0
+    width = max([size, *(program.width for program in programs)])
+    return power_of_two(min(_FREE_PILOTS, _FREE_ELEMENTS // width, _FREE_COORDINATES // size))
 
 
 def padded(num_chains: int, mesh: Mesh | None) -> int:

@@ -32,12 +32,12 @@ from jaxmc.kernels.jumping import may_jump, without_jumps
 from jaxmc.kernels.tempering import ParallelTempering
 from jaxmc.mcmc import ladder, warmup
 from jaxmc.mcmc.burn_in import burn_in
-from jaxmc.mcmc.checkpointing import checkpointing
+from jaxmc.mcmc.checkpointing import checkpointing, saved_pilots
 from jaxmc.mcmc.cycles import look_for_cycles
 from jaxmc.mcmc.driver import Driver, Extras, driving
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.init import Starts
-from jaxmc.mcmc.job import Job, Plan, padded
+from jaxmc.mcmc.job import Job, Plan, free_pilots, padded
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.run import History, Run
 from jaxmc.mcmc.sharding import as_mesh
@@ -121,7 +121,8 @@ def sample(
         recorded = trace_record(record, model.space.layout.example())
         kernel = bound = kernel.bind(Setting.of(model, args, padded(num_chains, mesh)))
     execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
-    plan = Plan.of(kernel, model.space, num_chains, mesh, num_warmup != 0, starts.count is not None)
+    num_pilots = saved_pilots(checkpoint) or free_pilots(kernel, model, execution.platform)
+    plan = Plan.of(kernel, model.space, num_chains, mesh, num_warmup != 0, starts.count is not None, num_pilots)
     model = model.tiled_for(execution.platform, 1 if mesh is None else mesh.size)
     tempering = (
         without_jumps(kernel)._with(kernel=None) if isinstance(without_jumps(kernel), ParallelTempering) else None

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.tracers import platform
 from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Tuning
 from jaxmc.convergence.findings import Findings
@@ -15,7 +16,7 @@ from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.circle import unwrap
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.tree import PyTree, pytree, take_chains, while_loop
-from jaxmc.kernels.adaptive import Point
+from jaxmc.kernels.adaptive import Point, with_inverses
 from jaxmc.kernels.base import Kernel, Traits
 from jaxmc.kernels.combinator import log_volume
 from jaxmc.kernels.hmc_warmup import HMCWarmup
@@ -33,6 +34,7 @@ _PATIENCE = 200  # steps, after which pilots that stay in a low mode are left to
 # they lie this far below, plus the dimension.
 _ON_PEAK = 10
 _LEAST_REACH = 1e-30
+_APART = 7  # gaps, or 3 sd. A pilot that is so much further from the rest than is usual may be in another mode.
 
 
 @pytree
@@ -194,7 +196,10 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine
         state = state if log_volume(kernel) is None else take_chains(state, phase.parents)
         return Pilots(kernel.update(info, phase), state, schedule)
 
-    return jax.lax.while_loop(lambda p: p.schedule.goes_on(until, refine), step, pilots)
+    pilots = with_inverses(pilots, platform() != "cpu")
+    with jax.named_scope("tuning"):
+        pilots = jax.lax.while_loop(lambda p: p.schedule.goes_on(until, refine), step, pilots)
+    return with_inverses(pilots, False)
 
 
 @compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))
@@ -214,6 +219,8 @@ def clone(job: Job, pilots: Pilots, weighed: Weighed | None, start_mass: Any) ->
     kept = jnp.arange(plan.num_groups or plan.padded_chains)
     if len(kept) < min(plan.num_pilots, 64) and not plan.own_starts:
         kept = kept.at[:4].set(_far_apart(rows(job, kernel, state), min(len(kept), 4)))
+    elif plan.num_pilots > max(len(kept), kernel.traits().num_pilots) and not plan.own_starts:
+        kept = _covering(rows(job, kernel, state), len(kept))
     if plan.num_groups or plan.num_pilots != plan.padded_chains:
         state = take_chains(state, kept[jnp.arange(plan.padded_chains) % len(kept)])
     kernel, calibration, findings = shard((kernel, calibration, findings), plan.mesh, None)
@@ -222,10 +229,30 @@ def clone(job: Job, pilots: Pilots, weighed: Weighed | None, start_mass: Any) ->
 
 def _far_apart(rows: jax.Array, count: int) -> jax.Array:
     """Pilots, each the furthest from those before it, so that a few chains keep every mode that the pilots found."""
-    gaps = jnp.sort(jnp.abs(rows - jnp.roll(rows, 1, -1)), -1)[:, rows.shape[1] // 4, None]  # within a mode
-    rows = jnp.where(gaps > 0, rows / gaps, rows)
-    chosen, nearest = [jnp.int32(0)], jnp.inf
+    rows, chosen, nearest = _in_gaps(rows), [jnp.int32(0)], jnp.inf
     for _ in range(count - 1):
         nearest = jnp.minimum(nearest, jnp.sum((rows - rows[:, chosen[-1], None]) ** 2, 0))
         chosen.append(jnp.argmax(nearest).astype(jnp.int32))
     return jnp.stack(chosen)
+
+
+def _covering(rows: jax.Array, count: int) -> jax.Array:
+    """The first `count` pilots, of which the last four give way to any others that are far from them all."""
+    rows, first = _in_gaps(rows), count - 4
+
+    def distances(pilots: jax.Array) -> jax.Array:
+        return jnp.abs(rows[..., None] - rows[:, None, pilots]).max(0).min(-1)
+
+    def choose(nearest: jax.Array, own: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pilot = jnp.where(nearest.max() > bar, nearest.argmax(), own).astype(own.dtype)
+        return jnp.minimum(nearest, distances(pilot[None])), pilot
+
+    nearest = distances(jnp.arange(first))
+    bar = jnp.median(nearest[first:]) + _APART
+    return jnp.append(jnp.arange(first), jax.lax.scan(choose, nearest, jnp.arange(first, count))[1])
+
+
+def _in_gaps(rows: jax.Array) -> jax.Array:
+    """Each row in units of a usual gap between two pilots of one mode, which for a normal is 0.45 sd."""
+    gaps = jnp.sort(jnp.abs(rows - jnp.roll(rows, 1, -1)), -1)[:, rows.shape[1] // 4, None]
+    return jnp.where(gaps > 0, rows / gaps, rows)

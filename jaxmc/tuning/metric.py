@@ -63,6 +63,10 @@ class Metric:
         """The inverse of `displace`."""
         return solve_triangular(self.factor, offset, lower=True) if self.dense else offset / self.factor[:, None]
 
+    def inverse(self) -> "Metric":
+        """Of a dense metric: the one whose `displace` is this one's `whiten`."""
+        return Metric(self.whiten(jnp.eye(self.dimension, dtype=self.factor.dtype)))
+
 
 def _times(matrix: jax.Array, columns: jax.Array) -> jax.Array:
     """A product this small is quicker fused than as a library call."""

@@ -1,11 +1,13 @@
 """Learning a step size and a metric from a population of pilot chains."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxmc.core.tree import pytree
+from jaxmc._backend.tracers import platform
+from jaxmc.core.tree import each_result, only_if, pytree, where
 from jaxmc.tuning.metric import Metric, Scatter, contrasts, winsorized
 from jaxmc.tuning.schedule import Phase
 
@@ -23,6 +25,7 @@ class Tuner:
     scatter: Scatter
     steps_since_fit: jax.Array
     local_scale: jax.Array  # for each pilot, a running mean of squared forces, or without gradients of the log step
+    inverse: Metric | None = None  # of a dense metric, to spare an accelerator a solve at each step. It is never saved.
 
     @staticmethod
     def start(step_size: jax.Array, metric: Metric, gradients: bool) -> "Tuner":
@@ -31,9 +34,23 @@ class Tuner:
         local_scale = jnp.ones(shape, step_size.dtype) if gradients else jnp.log(step_size)
         return Tuner(jnp.array(True), Scatter.empty(metric, gradients), jnp.int32(0), local_scale)
 
+    def with_inverse(self, metric: Metric | None) -> "Tuner":
+        """Keeping the inverse of `metric`, or none. Both may be stacked copies."""
+        dense = metric is not None and metric.factor.ndim == self.searching.ndim + 2
+        return dataclasses.replace(self, inverse=each_result(Metric.inverse, metric, self.searching) if dense else None)
+
     @property
     def _gradients(self) -> bool:
         return self.local_scale.ndim == 2
+
+    def differences(
+        self, metric: Metric, coordinates: jax.Array, gradient: jax.Array | None, phase: Phase, periods: Any
+    ) -> Differences:
+        """Between pairs of pilots, of their whitened positions and then of any forces; and how many are usable."""
+        lag = 2 + 7 * phase.step % (coordinates.shape[-1] // 2 - 1) * 2  # even, so odd and even chains stay independent
+        forces = [] if gradient is None else [contrasts(metric.force(gradient), lag)]
+        whiten = metric.whiten if self.inverse is None else self.inverse.displace
+        return winsorized(whiten(contrasts(coordinates, lag, periods)), *forces)
 
     def observe(
         self, step_size: jax.Array, metric: Metric, gradient: jax.Array | None, differences: Differences, phase: Phase
@@ -45,7 +62,7 @@ class Tuner:
             squares = metric.force(gradient) ** 2
             local_scale = jnp.where(jnp.isfinite(squares), 0.7 * self.local_scale + 0.3 * squares, self.local_scale)
         scatter = self.scatter.add(*differences)
-        return Tuner(phase.searching, scatter, self.steps_since_fit + 1, local_scale[..., phase.parents])
+        return Tuner(phase.searching, scatter, self.steps_since_fit + 1, local_scale[..., phase.parents], self.inverse)
 
     def refit(self, step_size: jax.Array, metric: Metric, phase: Phase) -> tuple["Tuner", jax.Array, Metric]:
         """A new metric, if the phase allows one and enough has been seen, and the step size that goes with it."""
@@ -53,27 +70,27 @@ class Tuner:
         # A step along the gradient gives a nearly independent point. A random walk takes about 3 d steps to do so.
         due = phase.refit & (steps >= 2 + size // (32 if self._gradients else 2))
         independent = self.scatter.count if self._gradients else len(step_size) * (0.5 + steps / (3 * size))
-        new = jax.lax.cond(due, lambda: self.scatter.refit(metric, independent), lambda: metric)
+
+        def fit(old: tuple[Metric, Metric | None]) -> tuple[Metric, Metric | None]:
+            new = self.scatter.refit(old[0], independent)
+            return new, self.inverse and new.inverse()
+
+        old = metric, self.inverse
+        if platform() == "cpu":
+            new, inverse = jax.lax.cond(due, fit, lambda old: old, old)
+        else:  # a diagonal fit costs less than a wait, and a dense one must be skipped under `vmap` too
+            new, inverse = only_if(due, fit, old) if metric.dense else where(due, fit(old), old)
         scatter, steps = jax.tree.map(lambda x: jnp.where(due, 0, x), (self.scatter, steps))
         if not self._gradients:  # keep the steps as long as they were
             growth = (new.log_volume - metric.log_volume) / size
             step_size, local_scale = step_size * jnp.exp(-growth), local_scale - growth
-        return Tuner(self.searching, scatter, steps, local_scale), step_size, new
+        return Tuner(self.searching, scatter, steps, local_scale, inverse), step_size, new
 
     def log_volume(self, metric: Metric) -> jax.Array:
         """Of the region that each pilot is in, going by its forces or its step size."""
         if self._gradients:
             return metric.log_volume - 0.5 * jnp.log(self.local_scale + 1e-20).sum(0)
         return metric.log_volume + metric.dimension * self.local_scale
-
-
-def whitened_differences(
-    metric: Metric, coordinates: jax.Array, gradient: jax.Array | None, phase: Phase, periods: Any
-) -> Differences:
-    """Between pairs of pilots, of their positions and then of any gradients; and how many pairs are usable."""
-    lag = 2 + 7 * phase.step % (coordinates.shape[-1] // 2 - 1) * 2  # even, so odd and even chains stay independent
-    forces = [] if gradient is None else [contrasts(metric.force(gradient), lag)]
-    return winsorized(metric.whiten(contrasts(coordinates, lag, periods)), *forces)
 
 
 def adapt_step_size(step_size: jax.Array, acceptance: jax.Array, counted: Any, goal: Any, phase: Phase) -> jax.Array:
