@@ -64,8 +64,11 @@ class Metric:
         return solve_triangular(self.factor, offset, lower=True) if self.dense else offset / self.factor[:, None]
 
     def inverse(self) -> "Metric":
-        """Of a dense metric: the one whose `displace` is this one's `whiten`."""
-        return Metric(self.whiten(jnp.eye(self.dimension, dtype=self.factor.dtype)))
+        """Of a dense metric: the one whose `displace` is this one's `whiten`.
+
+        It solves X F = I, not F X = I, which would round a whitened vector up to several times worse.
+        """
+        return Metric(solve_triangular(self.factor.T, jnp.eye(self.dimension, dtype=self.factor.dtype)).T)
 
 
 def _times(matrix: jax.Array, columns: jax.Array) -> jax.Array:

@@ -13,6 +13,8 @@ from jaxmc.tuning.schedule import Phase
 
 _OWN_GAIN, _SHARED_GAIN = 1.2, 0.5  # change in the log step size for each unit by which acceptance misses its goal
 _SEARCH_GOAL = 0.65  # the most acceptance to aim for while searching, where long steps matter more
+# An accelerator's factorisations are dear beside its steps. A fit from many pilots is shrunk less, so fewer will do.
+_MANY_PILOTS, _ACCELERATOR_INTERVAL = 256, 4
 
 Differences = tuple[list[jax.Array], jax.Array]
 
@@ -68,7 +70,10 @@ class Tuner:
         """A new metric, if the phase allows one and enough has been seen, and the step size that goes with it."""
         size, steps, local_scale = metric.dimension, self.steps_since_fit, self.local_scale
         # A step along the gradient gives a nearly independent point. A random walk takes about 3 d steps to do so.
-        due = phase.refit & (steps >= 2 + size // (32 if self._gradients else 2))
+        interval = 2 + size // (32 if self._gradients else 2)
+        if self.inverse is not None and len(step_size) >= _MANY_PILOTS:
+            interval = max(interval, _ACCELERATOR_INTERVAL)
+        due = phase.refit & (steps >= interval)
         independent = self.scatter.count if self._gradients else len(step_size) * (0.5 + steps / (3 * size))
 
         def fit(old: tuple[Metric, Metric | None]) -> tuple[Metric, Metric | None]:
