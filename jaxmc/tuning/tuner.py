@@ -37,9 +37,10 @@ class Tuner:
         return Tuner(jnp.array(True), Scatter.empty(metric, gradients), jnp.int32(0), local_scale)
 
     def with_inverse(self, metric: Metric | None) -> "Tuner":
-        """Keeping the inverse of `metric`, or none. Both may be stacked copies."""
-        dense = metric is not None and metric.factor.ndim == self.searching.ndim + 2
-        return dataclasses.replace(self, inverse=each_result(Metric.inverse, metric, self.searching) if dense else None)
+        """Keeping the inverse of `metric`, if it is given and dense. Both may be stacked copies."""
+        if metric is None or metric.factor.ndim < self.searching.ndim + 2:
+            return dataclasses.replace(self, inverse=None)
+        return dataclasses.replace(self, inverse=each_result(Metric.inverse, metric, self.searching))
 
     @property
     def _gradients(self) -> bool:
