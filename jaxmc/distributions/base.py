@@ -123,18 +123,3 @@ def positive(*values: jax.Array) -> jax.Array:
 def supported(inside: jax.Array, x: jax.Array, safe: Any, density: Any) -> jax.Array:
     """`density(x)` inside the support and -inf outside, where it is evaluated at `safe` to keep gradients finite."""
     return jnp.where(inside, density(jnp.where(inside, x, safe)), jnp.where(jnp.isnan(x), jnp.nan, -jnp.inf))
-
-
-def until_accepted(noise: Noise, attempt: Any, pending: Any, wanted: jax.Array | None = None) -> jax.Array:
-    """Rejection sampling in bulk. `attempt(noise)` returns `pending` in the entries that it rejects.
-
-    Entries that are not `wanted` are left at zero, and keep no other waiting.
-    """
-
-    def again(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        turn, values = state
-        return turn + 1, jnp.where(values == pending, attempt(noise.at(turn)), values)
-
-    like = jax.eval_shape(attempt, noise)
-    start = jnp.int32(0), jnp.full(like.shape, pending if wanted is None else pending * wanted, like.dtype)
-    return jax.lax.while_loop(lambda state: (state[0] < 100) & jnp.any(state[1] == pending), again, start)[1]

@@ -7,15 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.tracers import platform
 from jaxmc.core.precision import may_be_rounded
 from jaxmc.core.tree import is_float, pytree
-from jaxmc.distributions.base import as_floats, until_accepted
+from jaxmc.distributions.attempts import REJECTED, until_accepted
+from jaxmc.distributions.base import as_floats
 from jaxmc.distributions.discrete import Bernoulli, ByLogits
 from jaxmc.distributions.special import log_poisson
 from jaxmc.random.noise import Noise
 
 _MOST = 2_000_000_000  # trials, which int32 holds
 _LARGE = 10  # the least mean for which Hormann's hat is valid
+_REJECTION_RATE = 0.291  # at most. It is 0.290 for 20 trials at even odds, which have the least variance.
+_LONGEST = 46  # terms of `_inversion`, which it takes at a mean of 10
 _CERTAIN = 60  # at these log-odds, even `_MOST` trials have a rare outcome less often than float64's uniforms resolve
 
 
@@ -98,7 +102,8 @@ def _inversion(noise: Noise, count: jax.Array, logits: jax.Array) -> jax.Array:
     odds = jnp.exp(logits)
     # At every such mean, this leaves out under 1e-15 of the mass, and the weights below stay under 1e35.
     last = jnp.minimum(count, jnp.ceil(40 / jnp.log(1.5 + 9 / (count * jax.nn.sigmoid(logits)))).astype(jnp.int32))
-    top = last.max(initial=0)
+    fixed = platform() != "cpu"  # an accelerator then takes all the terms in one kernel, and its host need not wait
+    top = np.int32(_LONGEST) if fixed else last.max(initial=0)
 
     def descend(level: jax.Array) -> tuple[jax.Array, jax.Array]:
         def step(i: jax.Array, state: Any) -> Any:
@@ -108,7 +113,7 @@ def _inversion(noise: Noise, count: jax.Array, logits: jax.Array) -> jax.Array:
             return weight * k / (jnp.maximum(count - k + 1, 1) * odds), tail, state[2] + (level < tail)
 
         start = jnp.zeros_like(odds), jnp.zeros_like(odds), jnp.zeros(level.shape, jnp.int32)
-        weight, tail, drawn = jax.lax.fori_loop(jnp.int32(0), top, step, start)
+        weight, tail, drawn = jax.lax.fori_loop(np.int32(0), top, step, start, unroll=fixed)
         return weight + tail, drawn
 
     total = descend(jnp.zeros_like(odds))[0]
@@ -129,6 +134,6 @@ def _transformed_rejection(noise: Noise, count: jax.Array, logits: jax.Array, wa
         offset = jnp.floor((2 * a / edge + b) * (u - 0.5) + fraction + 0.5).astype(jnp.int32)
         k = whole + jnp.clip(offset, -whole, count - whole)
         accepted = (k - whole == offset) & (jnp.log(v * height / (a / edge**2 + b)) <= _log_mass(k, count, logits))
-        return jnp.where(accepted, k, -1)
+        return jnp.where(accepted, k, REJECTED)
 
-    return until_accepted(noise, attempt, -1, wanted)
+    return until_accepted(noise, attempt, _REJECTION_RATE, p.dtype, whole, wanted)

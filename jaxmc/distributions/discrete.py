@@ -10,14 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.fusion import unfused
+from jaxmc._backend.tracers import platform
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.alias import AliasTable, as_counts
-from jaxmc.distributions.base import Distribution, as_floats, supported, until_accepted
+from jaxmc.distributions.attempts import REJECTED, until_accepted
+from jaxmc.distributions.base import Distribution, as_floats, supported
 from jaxmc.distributions.special import log_unit_gamma
 from jaxmc.random.noise import Noise, below
 
 # Uniforms are 6e-8 apart near 1, which is 2e-4 of a probability of exp(-8). A rarer failure is drawn from those near 0.
 _RARE = 8
+_REJECTION_RATE = 0.25  # of Poisson attempts, at most. It is 0.247 at a rate of 10, and falls from there.
 FEW = 16  # categories, up to which a sum over them is quicker written out than as a loop
 
 
@@ -105,7 +108,11 @@ class Categorical(ByLogits):
                 table <= noise.integers(table[..., -1, :], logits.shape[:-2])[..., None, :], -2, dtype=jnp.int32
             )
         rows = counts.reshape(-1, size)
-        draws = jax.lax.map(lambda item: AliasTable.of(item[1]).draw(noise.at(item[0])), (jnp.arange(len(rows)), rows))
+        draws = jax.lax.map(
+            lambda item: AliasTable.of(item[1]).draw(noise.at(item[0])),
+            (jnp.arange(len(rows)), rows),
+            batch_size=None if platform() == "cpu" else max(len(rows), 1),
+        )
         return draws.reshape(*logits.shape[:-2], noise.num_chains)
 
     @staticmethod
@@ -166,7 +173,8 @@ def _inversion(noise: Noise, rate: jax.Array) -> jax.Array:
         return (tail, state[1] + (u < tail)), None
 
     terms = jnp.array([(k, math.lgamma(k + 1)) for k in range(48, 0, -1)], rate.dtype)
-    return jax.lax.scan(descend, (jnp.zeros_like(rate), jnp.zeros(u.shape, jnp.int32)), terms)[0][1]
+    start = jnp.zeros_like(rate), jnp.zeros(u.shape, jnp.int32)
+    return jax.lax.scan(descend, start, terms, unroll=platform() != "cpu")[0][1]
 
 
 def _transformed_rejection(noise: Noise, rate: jax.Array) -> jax.Array:
@@ -181,6 +189,6 @@ def _transformed_rejection(noise: Noise, rate: jax.Array) -> jax.Array:
         offset = jnp.floor((2 * a / edge + b) * (u - 0.5) + (rate - whole) + 0.43)
         hat = jnp.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b))
         accepted = (whole + offset >= 0) & (hat <= log_unit_gamma(jnp.maximum(whole + offset, 0) + 1, rate))
-        return jnp.where(accepted, whole.astype(jnp.int32) + offset.astype(jnp.int32), -1)
+        return jnp.where(accepted, whole.astype(jnp.int32) + offset.astype(jnp.int32), REJECTED)
 
-    return until_accepted(noise["large"], attempt, -1)
+    return until_accepted(noise["large"], attempt, _REJECTION_RATE, rate.dtype, whole.astype(jnp.int32))

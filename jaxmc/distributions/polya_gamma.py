@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.tracers import platform
 from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.tree import only_if, pytree
 from jaxmc.distributions.base import Distribution, supported
@@ -25,6 +26,7 @@ _EXACT = 8  # the count at which the exact method, whose time grows with it, tak
 _GAMMAS = 8  # in that sum
 _STEEP = 11  # the z beyond which an inverse Gaussian is closer than that sum. Here both have the mean right to 1e-9.
 _MOST_JUMPS = 64  # a Poisson number with mean `_EXACT` is larger once in 1e35 times
+_USUAL_JUMPS = 12  # at a count of 1 there are more once in 1e10 times
 _HAT = 1.29  # the maximum of `_jump_ratio` is 1.2792
 _NO_GRADIENT = (
     "A PolyaGamma draw has no pathwise derivative. Average over it with the `expectation` of jaxmc.importance_sample "
@@ -102,6 +104,8 @@ def _jumps(noise: Noise, b: jax.Array, root: jax.Array) -> jax.Array:
 
     first = arrival(0)
     start = jnp.int32(0), first, jnp.zeros_like(first)
+    if platform() != "cpu":  # the host need not wait for a loop of known length
+        start = jax.lax.fori_loop(0, _USUAL_JUMPS, lambda _, state: add(state), start)
     return jax.lax.while_loop(lambda state: (state[0] < _MOST_JUMPS) & jnp.any(state[1] > level), add, start)[2]
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from jax.scipy.special import digamma
 
 from jaxmc._backend.settings import standard_numerics
-from jaxmc.distributions.base import until_accepted
+from jaxmc._backend.tracers import platform
+from jaxmc.distributions.attempts import REJECTED, until_accepted
 from jaxmc.random.noise import Noise
 
+_REJECTION_RATE = 0.05  # at most. It is 0.048 at a shape of 1, and falls from there.
 _ASYMPTOTIC = -0.4  # from this power of epsilon, a shape's expansion errs less than rounding does in the quadrature
 
 
@@ -24,7 +26,7 @@ def standard_gamma(noise: Noise, shape: jax.Array) -> tuple[jax.Array, jax.Array
     return _implicit(jnp.broadcast_to(raised, x.shape), x), jnp.where(small, boost, 0)
 
 
-def marsaglia_tsang(noise: Noise, shape: jax.Array, wanted: jax.Array | None = None) -> jax.Array:
+def marsaglia_tsang(noise: Noise, shape: jax.Array, wanted: Any = True) -> jax.Array:
     """Marsaglia and Tsang (2000): d (1 + t)^3 with t normal, kept with probability exp(3 d R(t)).
 
     R is what is left of log(1 + t) after its cubic Taylor polynomial, so a series replaces it for small t.
@@ -39,9 +41,9 @@ def marsaglia_tsang(noise: Noise, shape: jax.Array, wanted: jax.Array | None = N
         direct = jnp.log(1 + t) - t * (1 - t * (1 / 2 - t / 3))
         remainder = jnp.where(jnp.abs(t) < jnp.finfo(t.dtype).eps ** (1 / 8), series, direct)
         rejected = (t <= -1) | (u > jnp.exp(3 * d * remainder))
-        return jnp.where(rejected, -1, d * (1 + t) ** 3)
+        return jnp.where(rejected, REJECTED, d * (1 + t) ** 3)
 
-    return until_accepted(noise, attempt, -1, wanted)
+    return until_accepted(noise, attempt, _REJECTION_RATE, d.dtype, d, wanted)
 
 
 @jax.custom_jvp
@@ -89,7 +91,8 @@ def _quadrature(a: jax.Array, x: jax.Array) -> jax.Array:
         s = side * reach * node[0]
         return total + node[1] * (offset + s) * jnp.exp(a * s - x * jnp.expm1(s)), None
 
-    return side * reach * x * jax.lax.scan(add, jnp.zeros_like(x), jnp.asarray(_nodes(), x.dtype))[0]
+    nodes = jnp.asarray(_nodes(), x.dtype)
+    return side * reach * x * jax.lax.scan(add, jnp.zeros_like(x), nodes, unroll=platform() != "cpu")[0]
 
 
 @functools.cache

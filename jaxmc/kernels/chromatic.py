@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxmc._backend.launches import FULL_LAUNCH
 from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.core.errors import whole_number
 from jaxmc.core.target import Target
@@ -82,7 +83,7 @@ class Chromatic(Coordinatewise):
         return Coordinatewise.bind(self._with(entry_ndim=max(len(shapes[0]) - ndim, 0)), setting)
 
     def moves_classes(self, target: Target) -> bool:
-        own_terms = isinstance(self.kernel, Conditional) and not (self.kernel.collapsed and target.heat)
+        own_terms = isinstance(self.kernel, Conditional) and not self.kernel.needs_joint(target)
         return (self.local is not None or own_terms) and target.heat_is_local
 
     def groups(self, target: Target, num_chains: int) -> np.ndarray:
@@ -93,7 +94,7 @@ class Chromatic(Coordinatewise):
     def tiles(self, num_chains: int) -> list[np.ndarray]:
         """Each class in rows of one length, so that one loop serves all. An entry repeats to fill the last."""
         classes, width = self.classes, max(f.width for f in functions((self.local, self.kernel)))
-        most = max(min(_TILE if platform() == "cpu" else _MEMORY, _MEMORY // width) // num_chains, 1)
+        most = max(min(_TILE if platform() == "cpu" else FULL_LAUNCH, _MEMORY // width) // num_chains, 1)
         mean = self.size / len(classes)  # rows no longer than this at most double the work
         largest = max(map(len, classes))
         size = math.ceil(largest / math.ceil(largest / min(most, math.ceil(mean))))

@@ -65,6 +65,13 @@ class Conditional(Stateless):
         moved = tuple(where(sound, new, old) for sound, (new, _), old in zip(sounds, draws, values, strict=True))
         return moved, Info.certain(noise.num_chains, {"invalid": ~(sounds[0] & sounds[-1])})
 
+    def needs_joint(self, target: Target) -> bool:
+        """Whether a step evaluates `target`, as it must to temper a collapsed or a periodic conditional.
+
+        The first is no term of the joint, and the power of a wrapped conditional is not the power, wrapped.
+        """
+        return target.heat is not None and (self.collapsed or target.space.is_periodic)
+
     def _move_tempered(self, noise: Noise, target: Target, old: PyTree) -> tuple[PyTree, Info]:
         """A step on c^beta r^(1 - beta), for the conditional c and the reference r.
 
@@ -75,8 +82,7 @@ class Conditional(Stateless):
         law, beta, given = self.law, target.heat.beta, target.given(old)
         if law.density is None:
             raise TypeError(f"The conditional of {self.name} has no log_prob, which tempering needs. Give it one.")
-        # A collapsed conditional is no term of the joint, and the power of a wrapped one is not the power, wrapped.
-        if self.collapsed or target.space.is_periodic:
+        if self.needs_joint(target):
             new, sound = law.draw(noise, *given)
             new, log_hastings = wrapped_proposal(noise["image"], law, target.space, old, new, target.given)
             (value, _), info = decide(noise, target, (old, target.logdensity(old)), (new, sound, log_hastings))

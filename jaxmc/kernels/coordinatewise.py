@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.tracers import platform
 from jaxmc.core.errors import whole_number
 from jaxmc.core.space import Space
 from jaxmc.core.target import Cached, Target
@@ -23,6 +24,8 @@ from jaxmc.kernels.stacked import Stacked, bind_copies, own_copies
 from jaxmc.kernels.sweep_audit import audit_sweep
 from jaxmc.random.noise import Noise
 from jaxmc.tuning.schedule import Phase
+
+_FEW_TILES = 4  # up to which a sweep is written out for an accelerator, where a loop's counter and totals are launches
 
 # From (entry, its kernel, the sweep so far): the entry's new value in each array, a tally to add up, and a report.
 Visit = Callable[[jax.Array, Kernel, "Swept"], tuple[Values, Any, Any]]
@@ -172,7 +175,8 @@ class Coordinatewise(Stacked):
 
         start = Swept(arrays, tuple(map(self.build_cache, targets, arrays)), None)
         start = start._replace(totals=jax.tree.map(jnp.zeros_like, visit_all.eval_shape(groups[0], start)[1]))
-        swept, reports = jax.lax.scan(turn, start, (groups, counted))
+        unroll = groups.ndim == 2 and len(groups) <= _FEW_TILES and platform() != "cpu"
+        swept, reports = jax.lax.scan(turn, start, (groups, counted), unroll=unroll)
         if groups.ndim == 1:
             return swept, reports
         totals = jax.tree.map(lambda x: x.any(0) if x.dtype == bool else x.sum(0), swept.totals)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc._backend.tracers import is_traced
+from jaxmc._backend.launches import copies_at_once, largest_divisor
+from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, pytree, repeat_chains, where
 from jaxmc.distributions.discrete import FEW, Categorical
@@ -61,17 +62,24 @@ class Enumeration(Stateless):
 
     def _draw(self, noise: Noise, target: Target, old: PyTree) -> tuple[PyTree, Info]:
         tree = target.space.layout.structure.unflatten
-        at_once = min((target.tiling.size or 2**14) // noise.num_chains, len(self.values))
         logits = jax.lax.map(
             lambda k: target.logdensity(repeat_chains(tree([k]), noise.num_chains)),
             self.values,
-            batch_size=next((n for n in range(at_once, 1, -1) if len(self.values) % n == 0), None),
+            batch_size=self._batch_size(target, old, noise.num_chains),
         )
         nan = jnp.isnan(logits)
         logits = jnp.where(nan, -jnp.inf, logits)
         sound = Categorical.valid(logits.T)
         new = tree([self._value(Categorical.draw(noise, logits))])
         return where(sound, new, old), Info.certain(noise.num_chains, {"invalid": ~sound, "nan": nan.any(0)})
+
+    def _batch_size(self, target: Target, old: PyTree, num_chains: int) -> int | None:
+        """How many values to evaluate at once. The joint takes a copy of the position for each, and `local` none."""
+        count, tile = len(self.values), target.tiling.size
+        if platform() == "cpu":
+            return largest_divisor(count, (tile or 2**14) // num_chains)
+        limit = copies_at_once((old, target.context), num_chains, tile)
+        return min(count, max(limit, 1 if target.local is None else FEW))
 
     def _value(self, number: jax.Array) -> jax.Array:
         if len(self.values) > FEW:

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.launches import FULL_LAUNCH
 from jaxmc._backend.settings import standard_numerics
-from jaxmc._backend.tracers import is_traced
+from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.core.checksum import checksum
 from jaxmc.core.derivatives import refuse_gradient, stopped
 from jaxmc.core.errors import whole_number
 from jaxmc.core.positions import PerChain, as_position, count_positions, make_space, one_position
 from jaxmc.core.target import Model
 from jaxmc.core.traced import as_args, functions
-from jaxmc.core.tree import PyTree, chains_first, chains_last, only_if, repeat_chains, take_chains
+from jaxmc.core.tree import PyTree, chains_first, chains_last, only_if, repeat_chains, take_chains, where
 from jaxmc.kernels.base import NO_GRADIENT, Kernel, Setting, check_kernel, continuous_leaves, restart, usable
 from jaxmc.kernels.faults import audit
 from jaxmc.kernels.info import Info
@@ -151,8 +152,16 @@ def _up_to_date(kernel: Kernel, model: Model, state: State) -> State:
     if not _fits(kernel, model, state):
         return _refresh(kernel, model, state)
     wanted = _checksum(kernel, model)
-    renew = functools.partial(_refresh, kernel, model)
-    return _with(only_if(state.checksum != wanted, renew, state), checksum=wanted)
+    stale, renew = state.checksum != wanted, functools.partial(_refresh, kernel, model)
+    if platform() != "cpu" and _is_cheap(model, len(state.sound)):
+        return _with(where(stale, renew(state), state), checksum=wanted)
+    return _with(only_if(stale, renew, state), checksum=wanted)
+
+
+def _is_cheap(model: Model, num_chains: int) -> bool:
+    """Whether an accelerator evaluates it in a few short launches, which take less time than a wait by the host."""
+    loops = model.density is not None and any(name in model.density.program.primitives for name in ("scan", "while"))
+    return not loops and model.width * num_chains <= FULL_LAUNCH
 
 
 @compiled()

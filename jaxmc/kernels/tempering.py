@@ -1,16 +1,18 @@
 """Non-reversible parallel tempering, with a ladder that tunes itself or is given."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc._backend.tracers import is_traced
+from jaxmc._backend.launches import copies_at_once, largest_divisor
+from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.core.errors import happened, whole_number
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, is_inexact, pytree, static, where
+from jaxmc.core.tree import PyTree, count_chains, is_inexact, pytree, static, where
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.base import Kernel, Setting, Traits, check_kernel
 from jaxmc.kernels.combinator import move
@@ -116,12 +118,12 @@ class ParallelTempering(Stacked):
         copies, rebuild = own_copies(self.kernel)
         rung = jnp.arange(len(self.betas))
 
-        def explore(i: jax.Array, copy: Any, value: PyTree) -> Any:
+        def explore(value: PyTree, i: jax.Array, copy: Any) -> Any:
             own = target.towards(self.reference.heat(target.space, self.betas[i]))
             (value,), info = move(rebuild(copy), noise["explore"].at(i), (own,), (value,))
             return value, info, self._excess(target, value)
 
-        values, infos, excess = jax.lax.map(lambda item: explore(*item), (rung, copies, state.values))
+        values, infos, excess = self._each_rung(explore, target, state.values, rung, copies)
         log_ratio = log_swap_ratios(self.betas, excess)
         swaps = jax.vmap(lambda i, r: accept(noise["swap"].at(i), (), (), jnp.zeros_like(r), r)[1])(
             rung[:-1], log_ratio
@@ -134,7 +136,8 @@ class ParallelTempering(Stacked):
             return jnp.concatenate([up[:1], jnp.where(mask, x[:-1], up[1:])])
 
         values, rising, heated, excess = jax.tree.map(exchange, (values, state.rising, state.heated, excess))
-        marks = rising.at[0].set(True).at[-1].set(False), heated.at[0].set(not self.tuning)
+        hottest, coldest = rung[:, None] == 0, rung[:, None] == self.size - 1
+        marks = (rising | hottest) & ~coldest, jnp.where(hottest, not self.tuning, heated)
         new, info = Rungs(values, *marks, 1 - state.parity, excess), jax.tree.map(lambda x: x[-1], infos)
         doubts = {name: flag | info.events.get(name, False) for name, flag in self._doubts(infos, heated).items()}
         info = info.with_events(_round_trip=rising[-1], **doubts)
@@ -143,6 +146,13 @@ class ParallelTempering(Stacked):
             cold = self.reference.coordinates(target.space, self.read(target, new))
             info = dataclasses.replace(info, evidence=(infos, 1 - swaps.acceptance_probability.mean(-1), cold))
         return new, info
+
+    def _each_rung(self, fn: Callable[..., Any], target: Target, values: PyTree, *stacked: Any) -> Any:
+        """`fn(value, *item)`. A CPU takes the rungs in turn, to stay in cache, and an accelerator several at once."""
+        limit = 1
+        if platform() != "cpu":
+            limit = copies_at_once(jax.tree.map(lambda x: x[0], values), count_chains(values), target.tiling.size)
+        return jax.lax.map(lambda item: fn(*item), (values, *stacked), batch_size=largest_divisor(self.size, limit))
 
     def _excess(self, target: Target, value: PyTree) -> jax.Array:
         return target.logdensity(value) - self.reference.logdensity(target.space, value)
@@ -159,7 +169,7 @@ class ParallelTempering(Stacked):
 
     def restart(self, target: Target, value: PyTree, old: Rungs) -> Rungs:
         new = old.with_cold(value)
-        excess = jax.lax.map(lambda value: self._excess(target, value), new.values)
+        excess = self._each_rung(lambda value: self._excess(target, value), target, new.values)
         return dataclasses.replace(new, excess=jnp.nan_to_num(excess))
 
     def read(self, target: Target, state: Rungs) -> PyTree:

@@ -1,0 +1,92 @@
+"""The steps of the kernels that need no gradient, compiled for an H100: their waits, launches and memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmc
+from examples import pump_failures
+from jaxmc import distributions as dist
+from jaxmc._backend.switch import as_on_gpu
+from tests.gpu.h100 import compile_for_h100
+
+CHAINS, STEPS, SIDE = 4096, 10, 16
+SPINS, BOARD = np.ones((SIDE, SIDE), np.int8), np.indices((SIDE, SIDE)).sum(0) % 2
+
+
+def normal(x):
+    return -0.5 * sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(x))
+
+
+def field(s, index):
+    i, j = index
+    return 0.3 * (s[i - 1, j] + s[(i + 1) % SIDE, j] + s[i, j - 1] + s[i, (j + 1) % SIDE])
+
+
+def ising(s):
+    return 0.3 * jnp.sum(s * (jnp.roll(s, 1, 0) + jnp.roll(s, 1, 1)))
+
+
+def local(s, index, value):
+    return value * field(s, index)
+
+
+def pair(first, second, start, **options):
+    blocks = {"x": jaxmc.conditional(lambda p: first(p["y"])), "y": jaxmc.conditional(lambda p: second(p["x"]))}
+    return None, {"x": np.full(5, start), "y": np.full(5, start)}, jaxmc.gibbs(blocks, **options)
+
+
+def near(x):
+    return dist.Normal(0.6 * x, 0.8)
+
+
+def category(size):
+    return lambda k: dist.Categorical(logits=-0.1 * (k[:, None] - jnp.arange(size)) ** 2)
+
+
+def swap(key, x):
+    i, j = jax.random.randint(key, (2,), 0, len(x))
+    return x.at[i].set(x[j]).at[j].set(x[i])
+
+
+WALK = jaxmc.metropolis(lambda key, x: x + jax.random.normal(key, x.shape))
+FLIP = jaxmc.metropolis(lambda key, s: -s)
+HEAT_BATH = jaxmc.conditional(lambda s, i: dist.Bernoulli(logits=2 * field(s, i), values=(-1, 1)))
+BETAS = np.linspace(1, 0.2, 8)
+
+CASES = {
+    "metropolis": (normal, np.zeros(10), WALK),
+    "swaps": (lambda x: -jnp.abs(jnp.diff(x)).sum() / 9, np.arange(30), jaxmc.metropolis(swap)),
+    "hastings": (normal, np.ones(10), jaxmc.metropolis_hastings(lambda x: dist.Gamma(4.0, 4.0 / x))),
+    "normal": pair(near, near, 0.0),
+    "random_scan": pair(near, near, 0.0, scan="random"),
+    "categorical": pair(category(4), category(40), 0),
+    "counts": pair(lambda k: dist.Poisson(1.0 + k), lambda k: dist.Binomial(k, logits=0.0), 0),
+    "pumps": (pump_failures.logdensity, {"rates": np.ones(10), "beta": 1.0}, pump_failures.kernel),
+    "enumeration": (lambda k: -0.01 * k**2, 0, jaxmc.enumeration(range(101))),
+    "coordinatewise": (ising, SPINS, jaxmc.coordinatewise(HEAT_BATH)),
+    "coordinatewise_joint": (ising, SPINS, jaxmc.coordinatewise(jaxmc.enumeration([-1, 1]))),
+    "chromatic": (ising, SPINS, jaxmc.chromatic(HEAT_BATH, BOARD)),
+    "chromatic_flips": (ising, SPINS, jaxmc.chromatic(FLIP, BOARD, local=local)),
+    "chromatic_enumeration": (ising, SPINS, jaxmc.chromatic(jaxmc.enumeration([-1, 1]), BOARD, local=local)),
+    "mixture": (normal, np.zeros(10), jaxmc.mixture([jaxmc.random_walk(), WALK])),
+    "ensemble": (normal, np.zeros(10), jaxmc.ensemble()),
+    "tempering": (normal, np.zeros(10), jaxmc.parallel_tempering(jaxmc.random_walk())),
+    "tempered_sweep": (ising, SPINS, jaxmc.parallel_tempering(jaxmc.chromatic(HEAT_BATH, BOARD), betas=BETAS)),
+}
+
+
+def own_loop(logdensity, start, kernel, chains=CHAINS):
+    """The program of `kernel.step`, and its loop over steps."""
+
+    def init(key):
+        starts = jax.tree.map(lambda x: jnp.broadcast_to(x, (chains, *np.shape(x))), start)
+        return kernel.init(key, logdensity, jaxmc.per_chain(starts))
+
+    key = jax.random.key(0)
+    with as_on_gpu():
+        state = jax.eval_shape(init, key)
+    program = compile_for_h100(lambda key, state: kernel.step(key, logdensity, state, num_steps=STEPS), key, state)
+    (loop,) = (x for x in program.root.inside if x.turns == STEPS)
+    return program, loop
