@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.launches import terms_per_turn
 from jaxmc._backend.tracers import platform
 from jaxmc.core.precision import may_be_rounded
 from jaxmc.core.tree import is_float, pytree
@@ -18,8 +19,8 @@ from jaxmc.random.noise import Noise
 
 _MOST = 2_000_000_000  # trials, which int32 holds
 _LARGE = 10  # the least mean for which Hormann's hat is valid
-_REJECTION_RATE = 0.291  # at most. It is 0.290 for 20 trials at even odds, which have the least variance.
-_LONGEST = 46  # terms of `_inversion`, which it takes at a mean of 10
+_REJECTION_RATE = 0.3  # at most. It is 0.291 for 20 trials at even odds, which have the least variance.
+_LONGEST = 48  # terms of `_inversion`, in whole turns of its loop. It needs 46 at a mean of 10.
 _CERTAIN = 60  # at these log-odds, even `_MOST` trials have a rare outcome less often than float64's uniforms resolve
 
 
@@ -102,8 +103,7 @@ def _inversion(noise: Noise, count: jax.Array, logits: jax.Array) -> jax.Array:
     odds = jnp.exp(logits)
     # At every such mean, this leaves out under 1e-15 of the mass, and the weights below stay under 1e35.
     last = jnp.minimum(count, jnp.ceil(40 / jnp.log(1.5 + 9 / (count * jax.nn.sigmoid(logits)))).astype(jnp.int32))
-    fixed = platform() != "cpu"  # an accelerator then takes all the terms in one kernel, and its host need not wait
-    top = np.int32(_LONGEST) if fixed else last.max(initial=0)
+    top = last.max(initial=0) if platform() == "cpu" else np.int32(_LONGEST)  # for which the host need not wait
 
     def descend(level: jax.Array) -> tuple[jax.Array, jax.Array]:
         def step(i: jax.Array, state: Any) -> Any:
@@ -113,7 +113,7 @@ def _inversion(noise: Noise, count: jax.Array, logits: jax.Array) -> jax.Array:
             return weight * k / (jnp.maximum(count - k + 1, 1) * odds), tail, state[2] + (level < tail)
 
         start = jnp.zeros_like(odds), jnp.zeros_like(odds), jnp.zeros(level.shape, jnp.int32)
-        weight, tail, drawn = jax.lax.fori_loop(np.int32(0), top, step, start, unroll=fixed)
+        weight, tail, drawn = jax.lax.fori_loop(np.int32(0), top, step, start, unroll=terms_per_turn())
         return weight + tail, drawn
 
     total = descend(jnp.zeros_like(odds))[0]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.fusion import unfused
+from jaxmc._backend.launches import terms_per_turn
 from jaxmc._backend.tracers import platform
 from jaxmc.core.tree import pytree
 from jaxmc.distributions.alias import AliasTable, as_counts
@@ -174,7 +175,7 @@ def _inversion(noise: Noise, rate: jax.Array) -> jax.Array:
 
     terms = jnp.array([(k, math.lgamma(k + 1)) for k in range(48, 0, -1)], rate.dtype)
     start = jnp.zeros_like(rate), jnp.zeros(u.shape, jnp.int32)
-    return jax.lax.scan(descend, start, terms, unroll=platform() != "cpu")[0][1]
+    return jax.lax.scan(descend, start, terms, unroll=terms_per_turn())[0][1]
 
 
 def _transformed_rejection(noise: Noise, rate: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.tracers import platform
 from jaxmc.core.tree import matmul
 from jaxmc.distributions.special import divide
 
@@ -64,7 +65,7 @@ def solve(lower: jax.Array, right: jax.Array, shared: bool = False) -> jax.Array
 def _by_rows(step: Callable[[jax.Array, Any], tuple[jax.Array, jax.Array]], matrix: jax.Array) -> jax.Array:
     """The matrix of the rows that `step(matrix, j)` gives, along with the matrix for the next step."""
     size, rows = matrix.shape[-2], []
-    if size > _UNROLLED:
+    if size > _UNROLLED and platform() == "cpu":  # elsewhere each turn of a loop would be several launches
         return jnp.moveaxis(jax.lax.scan(step, matrix, jnp.arange(size))[1], 0, -2)
     for j in range(size):
         matrix, row = step(matrix, j)

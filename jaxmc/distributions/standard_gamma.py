@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import digamma
 
+from jaxmc._backend.launches import terms_per_turn
 from jaxmc._backend.settings import standard_numerics
-from jaxmc._backend.tracers import platform
 from jaxmc.distributions.attempts import REJECTED, until_accepted
 from jaxmc.random.noise import Noise
 
@@ -92,7 +92,7 @@ def _quadrature(a: jax.Array, x: jax.Array) -> jax.Array:
         return total + node[1] * (offset + s) * jnp.exp(a * s - x * jnp.expm1(s)), None
 
     nodes = jnp.asarray(_nodes(), x.dtype)
-    return side * reach * x * jax.lax.scan(add, jnp.zeros_like(x), nodes, unroll=platform() != "cpu")[0]
+    return side * reach * x * jax.lax.scan(add, jnp.zeros_like(x), nodes, unroll=terms_per_turn())[0]
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from jaxmc import distributions as dist
 from jaxmc._backend.switch import as_on_gpu
 from tests.gpu.h100 import compile_for_h100
 
-CHAINS, STEPS, SIDE = 4096, 10, 16
+CHAINS, STEPS, DRAWS, SIDE = 4096, 10, 200, 16
 SPINS, BOARD = np.ones((SIDE, SIDE), np.int8), np.indices((SIDE, SIDE)).sum(0) % 2
 
 
@@ -90,3 +90,13 @@ def own_loop(logdensity, start, kernel, chains=CHAINS):
     program = compile_for_h100(lambda key, state: kernel.step(key, logdensity, state, num_steps=STEPS), key, state)
     (loop,) = (x for x in program.root.inside if x.turns == STEPS)
     return program, loop
+
+
+def draws_loops(logdensity, start, kernel):
+    """The loops in which `sample` takes its draws, under `jit`."""
+
+    def run(key):
+        run = jaxmc.sample(key, logdensity, start, kernel, num_chains=CHAINS, num_draws=DRAWS)
+        return run.draws, run.converged
+
+    return compile_for_h100(run, jax.random.key(0)).root.loops("draws")
