@@ -160,7 +160,7 @@ def _up_to_date(kernel: Kernel, model: Model, state: State) -> State:
 
 def _is_cheap(model: Model, num_chains: int) -> bool:
     """Whether an accelerator evaluates it in a few short launches, which take less time than a wait by the host."""
-    loops = model.density is not None and any(name in model.density.program.primitives for name in ("scan", "while"))
+    loops = model.density is not None and model.density.program.has_loop
     return not loops and model.width * num_chains <= FULL_LAUNCH
 
 

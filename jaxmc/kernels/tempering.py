@@ -74,6 +74,14 @@ def log_swap_ratios(betas: jax.Array, excess: jax.Array) -> jax.Array:
     return jnp.diff(betas)[:, None] * (excess[:-1] - excess[1:])
 
 
+def each_rung(fn: Callable[..., Any], tile: int | None, values: PyTree, *stacked: Any) -> Any:
+    """`fn(value, *item)`. A CPU takes the rungs in turn, and an accelerator as many as make a `tile` of chains."""
+    size, limit = len(jax.tree.leaves(values)[0]), 1
+    if platform() != "cpu":
+        limit = copies_at_once(jax.tree.map(lambda x: x[0], values), count_chains(values), tile)
+    return jax.lax.map(lambda item: fn(*item), (values, *stacked), batch_size=largest_divisor(size, limit))
+
+
 @pytree
 class Rungs:
     """With rungs on the first axis, hottest first."""
@@ -123,7 +131,7 @@ class ParallelTempering(Stacked):
             (value,), info = move(rebuild(copy), noise["explore"].at(i), (own,), (value,))
             return value, info, self._excess(target, value)
 
-        values, infos, excess = self._each_rung(explore, target, state.values, rung, copies)
+        values, infos, excess = each_rung(explore, target.tiling.size, state.values, rung, copies)
         log_ratio = log_swap_ratios(self.betas, excess)
         swaps = jax.vmap(lambda i, r: accept(noise["swap"].at(i), (), (), jnp.zeros_like(r), r)[1])(
             rung[:-1], log_ratio
@@ -147,13 +155,6 @@ class ParallelTempering(Stacked):
             info = dataclasses.replace(info, evidence=(infos, 1 - swaps.acceptance_probability.mean(-1), cold))
         return new, info
 
-    def _each_rung(self, fn: Callable[..., Any], target: Target, values: PyTree, *stacked: Any) -> Any:
-        """`fn(value, *item)`. A CPU takes the rungs in turn, to stay in cache, and an accelerator several at once."""
-        limit = 1
-        if platform() != "cpu":
-            limit = copies_at_once(jax.tree.map(lambda x: x[0], values), count_chains(values), target.tiling.size)
-        return jax.lax.map(lambda item: fn(*item), (values, *stacked), batch_size=largest_divisor(self.size, limit))
-
     def _excess(self, target: Target, value: PyTree) -> jax.Array:
         return target.logdensity(value) - self.reference.logdensity(target.space, value)
 
@@ -169,7 +170,7 @@ class ParallelTempering(Stacked):
 
     def restart(self, target: Target, value: PyTree, old: Rungs) -> Rungs:
         new = old.with_cold(value)
-        excess = self._each_rung(lambda value: self._excess(target, value), target, new.values)
+        excess = each_rung(lambda value: self._excess(target, value), target.tiling.size, new.values)
         return dataclasses.replace(new, excess=jnp.nan_to_num(excess))
 
     def read(self, target: Target, state: Rungs) -> PyTree:

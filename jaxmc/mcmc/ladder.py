@@ -1,6 +1,7 @@
 """What the main loop gathers from every rung of a tempering ladder. Rungs are hottest first, as in the kernel."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.launches import FULL_LAUNCH
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.devices import to_host
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.sums import Sum
-from jaxmc.core.tree import pytree, take_chains, where
-from jaxmc.kernels.tempering import Rungs, log_swap_ratios
+from jaxmc.core.tree import PyTree, pytree, take_chains, where
+from jaxmc.kernels.tempering import Rungs, each_rung, log_swap_ratios
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
 from jaxmc.mcmc.storage import RunningMoments
@@ -93,9 +95,7 @@ class Tally:
     def add(self, job: Job, betas: jax.Array, state: Rungs, drawing: Any, *when: Any) -> "Tally":
         """`when` is the draw's index, their total, and whether its thinning is whole."""
         bridges = dataclasses.replace(self.bridges.add(betas, state.excess, *when), drawing=jnp.asarray(drawing))
-        moments = self.moments and jax.lax.map(
-            lambda item: item[0].add(job, job.output(item[1]), *when), (self.moments, state.hot)
-        )
+        moments = self.moments and _each_output(job, lambda x, own: own.add(job, x, *when), state.hot, self.moments)
         return Tally(self.monitor, bridges, moments)
 
     def observe(self, job: Job, state: Rungs, late: jax.Array) -> "Tally":
@@ -106,7 +106,7 @@ def hot_packs(job: Job, state: Rungs) -> tuple[jax.Array, ...]:
     """What is stored of a draw besides the coldest rung."""
     if job.kept_rungs == 1:
         return ()
-    return tuple(stack_rows([x]) for x in jax.lax.map(lambda value: job.layout.pack(job.output(value)), state.hot))
+    return tuple(stack_rows([x]) for x in _each_output(job, job.layout.pack, state.hot))
 
 
 def rows(job: Job, state: Rungs) -> jax.Array:
@@ -117,8 +117,14 @@ def rows(job: Job, state: Rungs) -> jax.Array:
     if not job.ladder.rungs_matter:
         return state.excess
     centre = jnp.zeros(len(job.monitored.floating), state.excess.dtype)  # of angles, the same for every block of chains
-    each = jax.lax.map(lambda x: job.monitored.rows(job.output(x[0]), x[1], centre), (state.values, state.excess))
+    each = _each_output(job, lambda x, excess: job.monitored.rows(x, excess, centre), state.values, state.excess)
     return stack_rows([each if job.kept_rungs > 1 else each[:, -1], each.mean(0)])
+
+
+def _each_output(job: Job, fn: Callable[..., Any], values: PyTree, *stacked: Any) -> Any:
+    """`fn(output, *item)`, for what is recorded of each rung."""
+    tile = None if job.record is None else max(FULL_LAUNCH // max(job.record.width, 1), 1)
+    return each_rung(lambda value, *item: fn(job.output(value), *item), tile, values, *stacked)
 
 
 def label(job: Job, row: int) -> str:

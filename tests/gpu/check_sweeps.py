@@ -75,6 +75,27 @@ CASES = {
     "tempering": (normal, np.zeros(10), jaxmc.parallel_tempering(jaxmc.random_walk())),
     "tempered_sweep": (ising, SPINS, jaxmc.parallel_tempering(jaxmc.chromatic(HEAT_BATH, BOARD), betas=BETAS)),
 }
+# The most in a step: about a quarter over what JAX 0.11 gives.
+LAUNCHES = {
+    "metropolis": 10,
+    "swaps": 16,
+    "hastings": 15,
+    "normal": 16,
+    "random_scan": 15,
+    "categorical": 24,
+    "counts": 65,
+    "pumps": 22,
+    "enumeration": 22,
+    "coordinatewise": 7 * SIDE**2,
+    "coordinatewise_joint": 11 * SIDE**2,
+    "chromatic": 18,
+    "chromatic_flips": 20,
+    "chromatic_enumeration": 26,
+    "mixture": 16,
+    "ensemble": 28,
+    "tempering": 20,
+    "tempered_sweep": 65,
+}
 
 
 def own_loop(logdensity, start, kernel, chains=CHAINS):
@@ -100,3 +121,29 @@ def draws_loops(logdensity, start, kernel):
         return run.draws, run.converged
 
     return compile_for_h100(run, jax.random.key(0)).root.loops("draws")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_users_own_loop_never_waits(name):
+    program, loop = own_loop(*CASES[name])
+    assert program.root.waits == 0
+    assert loop.launches <= STEPS * LAUNCHES[name]
+
+
+@pytest.mark.parametrize("name", ["pumps", "hastings", "chromatic"])
+def test_the_draws_never_wait(name):
+    loops = draws_loops(*CASES[name])
+    assert loops and not any(loop.waits for loop in loops)
+    assert sum(loop.launches for loop in loops) <= DRAWS * LAUNCHES[name]
+
+
+def test_a_polya_gamma_draw_waits_only_to_learn_that_no_count_is_large():
+    """Once for the sum of gammas, and once for any jumps beyond the usual number."""
+    _, loop = own_loop(*pair(lambda y: dist.PolyaGamma(1 + y**2, y), near, 1.0))
+    assert loop.waits <= 2 * STEPS
+
+
+def test_the_attempts_at_a_large_draw_are_not_all_stored():
+    size, chains = 100, 2**18
+    program, _ = own_loop(None, np.ones(size), jaxmc.conditional(lambda x: dist.Gamma(3 + x, x)), chains)
+    assert program.memory < 8 * (4 * size * chains)

@@ -36,7 +36,11 @@ def local(s, i, value):
 
 KERNELS = {
     "enumeration": (lambda k: -0.1 * k**2, 0, jaxmc.enumeration(range(7))),
-    "tempered_sweep": (ring, np.ones(6, int), jaxmc.parallel_tempering(jaxmc.chromatic(HEAT_BATH, COLORS), betas=BETAS)),
+    "tempered_sweep": (
+        ring,
+        np.ones(6, int),
+        jaxmc.parallel_tempering(jaxmc.chromatic(HEAT_BATH, COLORS), betas=BETAS),
+    ),
     "local": (ring, np.ones(6, int), jaxmc.chromatic(jaxmc.enumeration([-1, 1]), COLORS, local=local)),
     "tuned_sweep": (ring, np.zeros(6), jaxmc.chromatic(jaxmc.random_walk(), COLORS, local=local)),
     "tempered_nuts": (normal, np.ones(2), jaxmc.parallel_tempering(jaxmc.nuts(), betas=BETAS)),
