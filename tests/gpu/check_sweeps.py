@@ -137,7 +137,7 @@ def test_the_draws_never_wait(name):
     assert sum(loop.launches for loop in loops) <= DRAWS * LAUNCHES[name]
 
 
-def test_a_polya_gamma_draw_waits_only_to_learn_that_no_count_is_large():
+def test_a_polya_gamma_draw_waits_twice():
     """Once for the sum of gammas, and once for any jumps beyond the usual number."""
     _, loop = own_loop(*pair(lambda y: dist.PolyaGamma(1 + y**2, y), near, 1.0))
     assert loop.waits <= 2 * STEPS
