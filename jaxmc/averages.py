@@ -16,7 +16,7 @@ import numpy as np
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.continuity import may_jump
 from jaxmc._backend.settings import standard_numerics
-from jaxmc._backend.tracers import is_traced, platform
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.derivatives import refuse_gradient, stopped, vanish
 from jaxmc.core.errors import happened
 from jaxmc.core.groups import MAX_GROUPS, MIN_GROUPS, Groups
@@ -25,7 +25,7 @@ from jaxmc.core.layout import Layout
 from jaxmc.core.positions import PerChain, as_position, count_positions, make_space, one_position
 from jaxmc.core.precision import Role, check_precision
 from jaxmc.core.target import Model
-from jaxmc.core.tiles import Tiling
+from jaxmc.core.tiles import SECOND_ORDER, Room, Tiling, power_of_two
 from jaxmc.core.traced import Traced, as_args, functions, trace
 from jaxmc.core.tree import (
     PyTree,
@@ -44,6 +44,7 @@ from jaxmc.estimate import Advice, Estimate, Terms, reported
 from jaxmc.probing import boundary_points, moved_integrand, typical_points
 from jaxmc.reliability import MAX_PARTS, as_parts
 
+_LEAST_WIDTH = 8  # numbers that are worked out for each draw, however small it is
 _LEAST_PART = 16  # draws of one chain in a part, so that a stay at one point seldom spans two
 
 
@@ -111,8 +112,12 @@ class Draws:
         return jump_alarm(moved_integrand, (self.model, f), points, smooth)
 
     def _tile(self, f: Traced) -> int:
-        width = max(f.width, 1 if self.model is None else self.model.width, self.layout.size)
-        return Tiling.of(width, 0, platform(self.packs)).size or 2**14
+        """The draws that are evaluated at a time."""
+        room, evaluated = Room.of(self.packs), functions((self.model, f))
+        width = max(self.layout.size, *(x.width for x in evaluated))
+        size = 2**14 if room.is_cpu and width <= 32 else room.points(max(width, _LEAST_WIDTH))
+        tape = sum(x.tape for x in evaluated) if is_traced(evaluated) else 0
+        return min(size, power_of_two(room.tape // (SECOND_ORDER * tape))) if tape else size
 
 
 def unweighted_advice(source: str) -> Advice:

@@ -12,7 +12,7 @@ from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.tracers import committed, is_traced
 from jaxmc.core.derivatives import stopped
-from jaxmc.core.devices import to_device, to_host
+from jaxmc.core.devices import on_accelerator, to_device, to_host
 from jaxmc.core.errors import happened, warn
 from jaxmc.core.layout import leaf_name
 from jaxmc.core.tree import PyTree, namespace, pytree, static
@@ -33,6 +33,7 @@ class Advice:
         return dict(self.others).get(problem) or getattr(self, problem)
 
 
+_FEW_TERMS = 2**18  # that cross to the host, and are judged there, sooner than JAX would have compiled
 _FOUND = {
     "not_finite": "The {} is not finite.",
     "heavy_tail": "The {} rests on a few large terms, from a tail so heavy that it may have no variance or no mean.",
@@ -82,7 +83,7 @@ class Estimate:
         """
         count = len(jax.tree.leaves(terms.value))
         inputs, varying = stopped((terms, sound, one_hit or [0.0] * count, flags)), varying or (False,) * count
-        if is_traced(inputs):
+        if is_traced(inputs) or (on_accelerator(terms) and sum(map(np.size, jax.tree.leaves(terms))) > _FEW_TERMS):
             verdict = _judge(*inputs, varying)
         else:
             devices = {device for leaf in committed(inputs) for device in leaf.devices()}

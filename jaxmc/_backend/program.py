@@ -16,6 +16,7 @@ from jaxmc._backend.fingerprint import describe, fingerprint, has_own_rules
 from jaxmc._backend.overflow import Bound, may_overflow
 from jaxmc._backend.primitives import INTERPRETABLE
 from jaxmc._backend.switch import is_plain
+from jaxmc._backend.tape import tape_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +105,10 @@ class Program:
         jaxpr = self.jaxpr.jaxpr
         reached = {var for eqn in jaxprs.dependent(jaxpr, num_data) for var in eqn.outvars} | {*jaxpr.invars[num_data:]}
         return tuple(not isinstance(var, core.Literal) and var in reached for var in jaxpr.outvars)
+
+    def tape(self, num_data: int) -> int:
+        """The bytes that reverse mode keeps for one chain."""
+        return tape_bytes(self.jaxpr.jaxpr, num_data)
 
     def may_have_scale(self, num_data: int, size: int) -> bool:
         """Whether one of the `size` entries of the inputs may set the scale of another."""

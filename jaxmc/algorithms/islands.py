@@ -21,7 +21,12 @@ def are_balanced(log_weights: jax.Array) -> jax.Array:
 def resample(noise: Noise, islands: Groups, log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each island's log mean weight, and parents from the same island by systematic resampling."""
     members, sizes = islands.members, islands.sizes
-    tops = jax.ops.segment_max(log_weights, members, islands.count)
+
+    def greatest(values: jax.Array) -> jax.Array:
+        """On each island. In a scatter, a GPU's threads would queue for the same few places."""
+        return jnp.where(members == jnp.arange(islands.count)[:, None], values, values.min()).max(1)
+
+    tops = greatest(log_weights)
     weights = jnp.where(jnp.isfinite(tops)[members], jnp.exp(log_weights - tops[members]), 1)
     means = islands.mean(weights)
     firsts = (sizes.cumsum() - sizes)[members]
@@ -29,7 +34,7 @@ def resample(noise: Noise, islands: Groups, log_weights: jax.Array) -> tuple[jax
     ends = jnp.cumsum(weights / means[members])
     ticks = jnp.arange(len(members)) + noise.resized(islands.count).uniform()[members]
     parents = jnp.clip(jnp.searchsorted(ends, ticks), firsts, firsts + sizes[members] - 1)
-    alive = jax.ops.segment_max(jnp.where(weights > 0, jnp.arange(len(members)), 0), members, islands.count)
+    alive = greatest(jnp.where(weights > 0, jnp.arange(len(members)), 0))
     return tops + jnp.log(means), jnp.where(
         weights[parents] > 0, parents, alive[members]
     )  # rounding may pick a dead one

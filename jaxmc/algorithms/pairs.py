@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.tracers import platform
 from jaxmc.core.target import Model, Target
 from jaxmc.core.traced import Traced
 from jaxmc.core.tree import PyTree, all_per_chain, is_float, pytree, where
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc.init import Starts
 from jaxmc.random.noise import Noise
+
+_STEPS_PER_WAIT = 16  # few beside the tens or hundreds that pairs take to meet
 
 
 @pytree
@@ -81,8 +84,11 @@ def _run(
         waiting = (pairs.times < 0).any() & (pairs.step < lag + max_steps)
         return ((pairs.step < last) | waiting) & pairs.usable.all() & ~pairs.invalid
 
+    def several(pairs: Pairs) -> Pairs:
+        """An accelerator's host waits for each test of `going`. Steps after the last are thrown away."""
+        return jax.lax.fori_loop(0, _STEPS_PER_WAIT, lambda _, old: where(going(old), step(old), old), pairs)
+
     zeros = jax.tree.map(lambda leaf: jnp.zeros((*leaf.shape, noise.num_chains), leaf.dtype), f.output)
     unmet, behind = jnp.full(noise.num_chains, -1, jnp.int32), where(usable, other, origin)
-    return jax.lax.while_loop(
-        going, step, Pairs(lag, jnp.int32(0), origin, behind, unmet, zeros, usable & also, jnp.array(False))
-    )
+    start = Pairs(lag, jnp.int32(0), origin, behind, unmet, zeros, usable & also, jnp.array(False))
+    return jax.lax.while_loop(going, step if platform() == "cpu" else several, start)

@@ -119,10 +119,16 @@ def difference(saved: Arrays, now: Arrays, new_copies: bool) -> str | None:
     for name in saved:
         if name.startswith("exact/") and saved[name] != now.get(name):
             return name.removeprefix("exact/")
-    probes = [(saved[name], now[name]) for name in ("probe", _NEARBY) if name in saved]
-    alike = all(old.shape == new.shape and np.allclose(old, new, 1e-4, 1e-5, equal_nan=True) for old, new in probes)
-    retraced = saved["software"] == now["software"] and saved["trace"] != now["trace"]
-    return "model or data" if retraced or not alike else None
+    same_software = saved["software"] == now["software"]
+
+    def is_alike(old: np.ndarray, new: np.ndarray) -> bool:
+        # A GPU's sums vary from run to run, by a share of their terms, and so also in a value that is nearly zero.
+        # That is allowed for only where the traces, which are compared exactly, would show another function.
+        scale = np.abs(old[np.isfinite(old)]).max(initial=1) if same_software else 1
+        return old.shape == new.shape and np.allclose(old, new, 1e-4, 1e-5 * scale, equal_nan=True)
+
+    alike = all(is_alike(saved[name], now[name]) for name in ("probe", _NEARBY) if name in saved)
+    return "model or data" if (same_software and saved["trace"] != now["trace"]) or not alike else None
 
 
 def _digest(items: list[Any]) -> str:

@@ -1,4 +1,4 @@
-"""Moving arrays between devices and the host, also where a mesh spans several processes."""
+"""The device in use, and moving arrays between devices and the host, also where a mesh spans several processes."""
 
 from typing import Any
 
@@ -6,12 +6,31 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmc._backend.tracers import is_traced
+from jaxmc._backend.tracers import committed, is_traced, platform
 from jaxmc.core.tree import is_key
 
 
 def spans_processes(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
+
+
+def accelerator_memory(inputs: Any = None, chosen: Any = None) -> int | None:
+    """The bytes that JAX may use on the accelerator where a computation on `inputs` runs. None if it does not say.
+
+    `chosen` is a mesh or a device that has been settled on already.
+    """
+    if isinstance(chosen, Mesh):
+        chosen = chosen.local_devices[0]
+    tied = (device for array in committed(inputs) for device in array.sharding.addressable_devices)
+    device = chosen or next(tied, None) or jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def on_accelerator(tree: Any) -> bool:
+    """Whether it holds arrays that would have to cross to the host before NumPy could read them."""
+    return any(isinstance(x, jax.Array) for x in jax.tree.leaves(tree)) and platform(tree) != "cpu"
 
 
 def to_host[T](tree: T) -> T:

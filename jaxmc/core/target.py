@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.settings import callers_promotion
-from jaxmc._backend.tracers import platform
 from jaxmc.core.heat import Heat, tempered
 from jaxmc.core.space import Part, Space
-from jaxmc.core.tiles import Tiling
+from jaxmc.core.tiles import SECOND_ORDER, Room, Tiling
 from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, float_type, pytree, static
 
@@ -68,18 +67,21 @@ class Target:
             value, pull = jax.vjp(lambda u: self._free(u, context), coordinates)
             return value, pull(jnp.ones_like(value))[0]
 
-        return self.tiling.map(both, coordinates, self.context)
+        return self.tiling.differentiated().map(both, coordinates, self.context)
 
     def bare_gradient(self, coordinates: jax.Array, data: bool) -> jax.Array:
-        """The gradient alone, for all chains at once. Without `data`, any sums over rows of data are left out."""
+        """The gradient alone, in tiles that can be differentiated again. Without `data`, less any sums over rows."""
         joint = self.joint if data else self.without_data or self.joint
 
-        def total(coordinates: jax.Array) -> jax.Array:
+        def total(coordinates: jax.Array, context: PyTree) -> jax.Array:
             assert joint is not None
             value, log_jacobian = self.space.constrain(coordinates)
-            return jnp.sum(joint(self.embed(value, self.context)) + log_jacobian)
+            return jnp.sum(joint(self.embed(value, context)) + log_jacobian)
 
-        return jax.grad(total)(coordinates)
+        tiling = Tiling(None, self.tiling.shards, self.tiling.tapes).differentiated(2 * SECOND_ORDER)  # a secant's ends
+        if tiling.size is None or coordinates.shape[-1] <= tiling.size:
+            return jax.grad(total)(coordinates, self.context)
+        return tiling.map(jax.checkpoint(jax.grad(total)), coordinates, self.context)
 
     def in_tiles(self, fn: Callable[["Target", jax.Array], Any], coordinates: jax.Array) -> Any:
         """`fn(target, coordinates)`, for a tile of the chains at a time."""
@@ -173,10 +175,14 @@ class Model:
     @staticmethod
     def of(logdensity: Any, space: Space, args: tuple[Any, ...]) -> "Model":
         density = None if logdensity is None else trace_density(logdensity, space.layout.example(), args)
-        return Model(density, space, Tiling()).tiled_for(platform(density))
+        return Model(density, space, Tiling()).tiled_for(Room.of(density))
 
-    def tiled_for(self, platform: str, shards: int = 1) -> "Model":
-        return Model(self.density, self.space, Tiling.of(self.width, self.space.layout.size, platform, shards))
+    def tiled_for(self, room: Room, shards: int = 1) -> "Model":
+        return Model(self.density, self.space, Tiling.of(self.width, self.tape, self.space.layout.size, room, shards))
+
+    @property
+    def tape(self) -> int:
+        return 0 if self.density is None else self.density.tape
 
     @property
     def width(self) -> int:

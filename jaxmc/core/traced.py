@@ -51,6 +51,11 @@ class Traced(Opaque):
         return self.program.width
 
     @property
+    def tape(self) -> int:
+        """The bytes that reverse mode keeps for one set of inputs."""
+        return self.program.tape(len(self.constants) + len(self.args))
+
+    @property
     def varying(self) -> tuple[bool, ...]:
         """For each leaf of the output, whether it is computed from the inputs."""
         return self.program.varying(len(self.constants) + len(self.args))

@@ -3,6 +3,7 @@
 A diagnostic that cannot be computed is NaN: for draws that are constant or not finite, or fewer than 4 to a chain.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,13 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.thread_pool import parallel_map
 from jaxmc._backend.tracers import is_traced
+from jaxmc.core.devices import accelerator_memory, on_accelerator, to_host
 from jaxmc.core.errors import whole_number
-from jaxmc.core.tree import PyTree, float_type, namespace
+from jaxmc.core.tiles import Room
+from jaxmc.core.tree import PyTree, namespace
 from jaxmc.diagnostics import scale_reduction
 from jaxmc.diagnostics.ranks import Array, normal_scores
+
+_WORKSPACE = 100  # bytes for each draw of a series, in sorts and spectra: see tests/gpu/check_memory.py
 
 
 def rhat(draws: PyTree) -> PyTree:
@@ -46,7 +52,7 @@ def nested_rhat(draws: PyTree, groups: Any) -> PyTree:
         groups = np.arange(chains) // (chains // groups)
     if np.shape(groups) != (chains,):
         raise ValueError(f"groups must have an entry for each of the {chains} chains, not shape {np.shape(groups)}.")
-    return _diagnose(lambda series: series.nested_rhat(np.asarray(groups)), draws)
+    return _diagnose(_NestedRhat(tuple(np.asarray(groups).tolist())), draws)
 
 
 def ess_bulk(draws: PyTree) -> PyTree:
@@ -118,18 +124,53 @@ class Series:
         return self.xp.where(self.xp.isfinite(self.x).all() & (self.x.max() > self.x.min()), compute(), math.nan)
 
 
-def each_series(statistic: Callable[[Series], Array], draws: Array) -> Array:
-    """`statistic` of every entry of a `(chain, draw, entry)` array."""
-    if is_traced(draws):
-        return jax.lax.map(lambda x: statistic(Series(x)), jnp.moveaxis(draws.astype(float_type(draws)), -1, 0))
-    host = np.asarray(draws)
-    dtype = np.promote_types(host.dtype, np.float32)
+@dataclasses.dataclass(frozen=True)
+class _NestedRhat:
+    """A statistic that equals another for the same groups, and so is compiled once."""
 
-    def one(entry: int) -> Array:
+    groups: tuple[Any, ...]
+
+    def __call__(self, series: Series) -> Array:
+        return series.nested_rhat(np.array(self.groups))
+
+
+def each_series(statistic: Callable[..., Array], draws: Array, entries: Any = None, *settings: np.ndarray) -> Array:
+    """`statistic(series, *its settings)` of the `entries`, or all, of a `(chain, draw, entry)` array.
+
+    An accelerator works it out, unless it has no room for even one series. On a CPU, NumPy sorts faster than XLA.
+    """
+    entries, size = np.arange(draws.shape[-1]) if entries is None else entries, math.prod(draws.shape[:2])
+    on_device = is_traced(draws) or on_accelerator(draws)
+    if on_device:
+        room = Room.of(draws)
+        batch = 1 if room.is_cpu else max(room.enough // size, 1)
+        if is_traced(draws):
+            return _in_batches(statistic, batch, draws, (entries, *settings))
+        if size < 2**31 and _WORKSPACE * size + 2 * draws.nbytes < (accelerator_memory(draws) or math.inf):
+            with jax.enable_x64(True):  # as in NumPy, for large integers and for long sums
+                return to_host(_in_batches(statistic, batch, draws, (entries, *settings)))
+    source = draws if on_device else to_host(draws)
+
+    def one(k: int) -> Array:
+        x = np.ascontiguousarray(to_host(source[..., entries[k]]), np.promote_types(draws.dtype, np.float32))
         with np.errstate(all="ignore"):
-            return statistic(Series(np.ascontiguousarray(host[..., entry], dtype)))
+            return statistic(Series(x), *(setting[k] for setting in settings))
 
-    return np.array(parallel_map(one, range(host.shape[-1]), None if host[..., 0].size > 2**14 else 1))
+    return np.array(parallel_map(one, range(len(entries)), None if size > 2**14 and not on_device else 1))
+
+
+@compiled(static=(0, 1))
+def _in_batches(statistic: Callable[..., Array], batch: int, draws: jax.Array, columns: tuple[Any, ...]) -> jax.Array:
+    """`columns` holds the entries, and their settings. The last batch is filled up, so that all share one program."""
+    count, dtype = len(columns[0]), jax.dtypes.canonicalize_dtype(np.promote_types(draws.dtype, np.float32))
+    batches = -(-count // batch)
+    batch = -(-count // batches)
+
+    def one(entry: jax.Array, *settings: jax.Array) -> jax.Array:
+        return statistic(Series(draws[..., entry].astype(dtype)), *settings)
+
+    padded = [jnp.pad(x, (0, batches * batch - count), "edge") for x in columns]
+    return jax.lax.map(lambda x: one(*x), padded, batch_size=batch if batch > 1 else None)[:count]
 
 
 @standard_numerics()

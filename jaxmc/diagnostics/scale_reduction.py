@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxmc.core.tree import namespace
@@ -16,11 +15,12 @@ def split_rhat(between: Any, within: Any, length: Any) -> Any:
 def nested_rhat(means: Any, variances: Any, groups: np.ndarray) -> Any:
     """Of Margossian et al. (2024), from each chain's mean, variance and group."""
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    # A row of chains for each group, filled up with one that counts as zero. A GPU's scatter would sum in no set order.
+    table = np.full((len(sizes), sizes.max()), len(groups), np.int32)
+    table[np.arange(sizes.max()) < sizes[:, None]] = np.argsort(groups, kind="stable")
 
     def total(values: Any) -> Any:
-        return (
-            np.bincount(groups, values) if namespace(values) is np else jax.ops.segment_sum(values, groups, len(sizes))
-        )
+        return namespace(values).pad(values, (0, 1))[table].sum(1)
 
     centres = total(means) / sizes
     within = total((means - centres[groups]) ** 2) / np.maximum(sizes - 1, 1) + total(variances) / sizes

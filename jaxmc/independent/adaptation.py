@@ -131,16 +131,11 @@ def adapt(integrand: Integrand, key_bits: jax.Array, budget: Budget, compare: bo
         member = (channels.dealt == jnp.arange(budget.channels)[:, None]).astype(dtype)
         masses = matmul(member, terms.sum((0, 2)))
         squares = _finite(terms / masses[channels.dealt, None]) ** 2
-        cells = (
-            jnp.zeros(last.squares.size, dtype)
-            .at[maps.cells(z, channels.dealt)]
-            .add(jnp.broadcast_to(squares, z.shape))
-        )
         return _Round(
             maps=maps,
             dealt=channels.dealt,
             shares=channels.shares,
-            squares=cells.reshape(last.squares.shape),
+            squares=maps.histogram(z, channels.dealt, squares),
             effective=_finite(1 / matmul(member, squares.sum((0, 2)))),
             masses=last.masses / 2 + masses,
             extent=jnp.minimum(last.extent, jnp.min(jnp.stack([x, -x]), -1, where=matters, initial=jnp.inf)),

@@ -118,7 +118,11 @@ def _total(
         block, totals = carry
         chunk = (block * shape[1] + jnp.arange(shape[1], dtype=jnp.int32)) // max(run // size, 1) % chunks
         totals = [
-            (total.add(y.sum(-1)), parts.at[..., chunk].add(y), absolute + sizes.sum((-2, -1)) / replicates)
+            (
+                total.add(y.sum(-1)),
+                parts.at[..., chunk].add(y, unique_indices=True),
+                absolute + sizes.sum((-2, -1)) / replicates,
+            )
             for (total, parts, absolute), (y, sizes) in zip(totals, sums(block, chunk), strict=True)
         ]
         return (block + 1, totals), None

@@ -13,7 +13,7 @@ from jaxmc.core.derivatives import stopped, vanish
 from jaxmc.core.errors import happened
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.precision import check_limits
-from jaxmc.core.tiles import Tiling
+from jaxmc.core.tiles import Room, Tiling
 from jaxmc.core.traced import Traced, as_args, trace
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.distributions.base import as_floats
@@ -81,7 +81,7 @@ class Integrand:
     def rows(self, x: jax.Array) -> jax.Array:
         """The `values` as one array, with a row for each entry. They are found a batch at a time, to bound memory."""
         return (
-            Tiling(max(2**20 // self.f.width, 1))
+            Tiling(max(max(2**20, Room.of(self).enough) // self.f.width, 1))
             .map(lambda x: stack_rows(jax.tree.leaves(self.values(x))), x.reshape(len(x), -1))
             .reshape(-1, *x.shape[1:])
         )

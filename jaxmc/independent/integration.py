@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
-from jaxmc._backend.tracers import is_traced, platform
+from jaxmc._backend.tracers import is_traced
 from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import happened, whole_number
 from jaxmc.core.jumps import MAX_POINTS, alarmed, jump_alarm
 from jaxmc.core.layout import Layout
 from jaxmc.core.precision import check_precision
-from jaxmc.core.tiles import power_of_two
+from jaxmc.core.tiles import SECOND_ORDER, Room, power_of_two
 from jaxmc.core.traced import Traced
 from jaxmc.core.tree import PyTree, chains_first, chains_last, nan_where
 from jaxmc.distributions.law import Law, is_distribution
@@ -86,7 +86,8 @@ def integrate(
 def _integrate(key: jax.Array, integrand: Integrand, num_points: int, method: Any, given: tuple[Any, Any]) -> Estimate:
     """`given` is the function and its `args` as the user gave them."""
     key_bits, budget = seed(key), whole_number("num_points", num_points, 16)
-    room = (2**16 if platform(integrand) == "cpu" else 2**24) // max(integrand.f.width, integrand.dimension)
+    device, width = Room.of(integrand), max(integrand.f.width, integrand.dimension)
+    room = (2**16 if device.is_cpu else min(device.enough, 2**24)) // width
     law, adapted = None, None
     if is_distribution(method):
         law = stopped(Law.of(lambda _: method, (None,), None, "method", Layout.of(integrand.lower)))
@@ -109,7 +110,9 @@ def _integrate(key: jax.Array, integrand: Integrand, num_points: int, method: An
         replicates = budget // length
     if adapted is not None and not is_traced(adapted.used) and not adapted.used:
         adapted = None  # which spares compiling the maps
-    size = min(power_of_two(max(room // replicates, 8)), power_of_two(length))
+    # Whether or not a derivative is taken, so that it is that of the same estimate
+    fitting = min(device.most // width, device.tape // (SECOND_ORDER * integrand.f.tape or 1)) // replicates
+    size = power_of_two(min(max(room // replicates, 8), fitting, length))
     rest = adapted, law, key_bits, Stream(replicates, length, size, sobol)
     terms, flags = cubature.estimate(integrand, *rest)
 

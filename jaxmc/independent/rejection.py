@@ -14,6 +14,7 @@ from jaxmc.core.derivatives import influence, refuse_gradient, stopped
 from jaxmc.core.errors import check_positive, happened, whole_number
 from jaxmc.core.groups import Groups
 from jaxmc.core.sums import Sum
+from jaxmc.core.tiles import Room
 from jaxmc.core.tree import PyTree, chains_last, each_result, nan_where, pytree, where
 from jaxmc.estimate import Estimate, Terms, reported
 from jaxmc.independent.envelope import highest_ratio
@@ -137,9 +138,17 @@ class _Tally:
     chances: Sum  # of acceptance, summed by replicate
 
 
+def _batch_size(problem: Problem, count: int) -> int:
+    """The proposals made at a time. An accelerator's host waits after each batch, so there it is large."""
+    room, entries = Room.of(problem), problem.law.layout.size
+    if room.is_cpu:
+        return min(max(count, 2048), max(2**18 // entries, 2048), 2**15)
+    return max(min(max(count, 2**18), room.points(max(entries, problem.model.width))), 2048)
+
+
 @compiled(static=(4,))
 def _draw(problem: Problem, given: Any, key_bits: jax.Array, limit: float, count: int) -> Any:
-    size = min(max(count, 2048), max(2**18 // problem.law.layout.size, 2048), 2**15)
+    size = _batch_size(problem, count)
     noise, groups = Noise.of(key_bits, size), Groups(size, min(count, REPLICATES))
     highest = highest_ratio(noise, problem)
     zero = jnp.int32(0)

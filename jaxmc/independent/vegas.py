@@ -8,6 +8,7 @@ Arrays have axes `(dimension, channel, ...)`, and points `(dimension, replicate,
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.fusion import unfused
+from jaxmc._backend.tracers import platform
 from jaxmc.core.tree import matmul, pytree
 from jaxmc.independent.peaks import Height
 from jaxmc.independent.points import unsigned
@@ -158,9 +160,16 @@ class Maps:
         logs = self._where_sheared(channel, lambda y: jnp.where((place < 0) | (place > self.bins), -1e3, y), logs)
         return logs.sum(0)
 
-    def cells(self, z: jax.Array, channel: jax.Array) -> jax.Array:
-        """Each coordinate's place among the `CELLS` of all axes and channels."""
-        return self._index(channel, unsigned(z) * CELLS, CELLS)
+    def histogram(self, z: jax.Array, channel: jax.Array, terms: jax.Array) -> jax.Array:
+        """The sum of the points' `terms` in each of the `CELLS` of each axis and channel."""
+        place, shape = unsigned(z) * CELLS, (*self.centres.shape, CELLS)
+        if platform() == "cpu":
+            sums = jnp.zeros(math.prod(shape), terms.dtype)
+            return sums.at[self._index(channel, place, CELLS)].add(jnp.broadcast_to(terms, z.shape)).reshape(shape)
+        # A GPU's scatter adds in no set order, and so would round otherwise in each run.
+        inside = place.astype(jnp.int32)[..., None] == jnp.arange(CELLS)
+        member = (channel == jnp.arange(shape[1])[:, None]).astype(terms.dtype)
+        return matmul(member, jnp.where(inside, terms[..., None], 0).sum((1, 3)))
 
     def _shear(self, offsets: jax.Array, channel: jax.Array, inverse: int) -> jax.Array:
         return self._where_sheared(

@@ -18,7 +18,7 @@ from jaxmc.constraints import Bounded
 from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Mirrored, Shifted
 from jaxmc.convergence.findings import Findings
-from jaxmc.core.devices import to_host
+from jaxmc.core.devices import on_accelerator, to_host
 from jaxmc.core.layout import spans, stack_rows
 from jaxmc.core.space import Space
 from jaxmc.core.tree import PyTree, chains_last, count_chains, namespace, take_chains
@@ -45,7 +45,7 @@ def look_for_drift(job: Job, last: PyTree) -> Findings:
     leaves = tuple(i for i in _floats(space) if space.constraints[i] is None)
     if not leaves or (job.record is None and is_traced(last)):
         return {}
-    if not is_traced(last) and not (_spread(_host_rows(last, leaves)[:, :_CHAINS]) > _FAR).any():
+    if not is_traced(last) and not (_spread(_host_rows(last, leaves, _CHAINS)) > _FAR).any():
         return {}
     return _shift(job, last, leaves)
 
@@ -75,14 +75,12 @@ def look_across_seams(job: Job, last: PyTree, packs: Any) -> Findings:
     if not leaves:
         return {}
     if chains < _LEAST_EFFECTIVE and job.record is None and not job.streaming:
-        packs = packs if is_traced(packs) else to_host(packs)
-        flat = [pack[:chains].reshape(-1, pack.shape[-1]) for pack in packs]
-        last, chains = (
-            space.layout.unpack([x[:: math.ceil(len(x) / _POSITIONS)] for x in flat]),
-            min(_LEAST_EFFECTIVE, len(flat[0])),
-        )
+        packs = packs if is_traced(packs) or on_accelerator(packs) else to_host(packs)
+        count = chains * packs[0].shape[1]
+        spread = np.divmod(np.arange(0, count, math.ceil(count / _POSITIONS)), packs[0].shape[1])
+        last, chains = space.layout.unpack([pack[spread] for pack in packs]), min(_LEAST_EFFECTIVE, count)
     if not is_traced((last, space)):
-        places = _places(to_host(space), _host_rows(last, leaves)[:, :_POSITIONS], leaves)
+        places = _places(to_host(space), _host_rows(last, leaves, _POSITIONS), leaves)
         if not (_crowding(places) > 0).any():
             return {}
     return _mirror(job, last, leaves, min(chains, _POSITIONS))
@@ -172,9 +170,11 @@ def _rows(value: PyTree, leaves: Sequence[int]) -> jax.Array:
     return stack_rows([jax.tree.leaves(value)[i] for i in leaves])
 
 
-def _host_rows(positions: PyTree, leaves: Sequence[int]) -> np.ndarray:
-    """`_rows` in NumPy, of positions that have their chains first."""
-    return np.concatenate([x.reshape(len(x), -1).T for x in to_host([jax.tree.leaves(positions)[i] for i in leaves])])
+def _host_rows(positions: PyTree, leaves: Sequence[int], count: int) -> np.ndarray:
+    """`_rows` in NumPy, of the first `count` of some positions that have their chains first."""
+    arrays = [jax.tree.leaves(positions)[i] for i in leaves]
+    arrays = [x[:count] for x in (arrays if on_accelerator(arrays) else to_host(arrays))]
+    return np.concatenate([x.reshape(len(x), -1).T for x in to_host(arrays)])
 
 
 def _with_rows(value: PyTree, leaves: Sequence[int], rows: jax.Array) -> PyTree:

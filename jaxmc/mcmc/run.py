@@ -213,7 +213,7 @@ class Run:
             )
         kept = self._moments(self.job.layout.real) if self.job.streaming else self.packs
         modes = list_modes(self.job, self.kernel, self.mode_shares)
-        return summarize(self.job, kept, self.groups, self.num_draws, int(self.num_warmup), problems, notes, modes)
+        return summarize(self.job, kept, self.num_draws, int(self.num_warmup), problems, notes, modes)
 
     def to_arviz(self) -> Any:
         """The draws and their statistics, as ArviZ's `DataTree`."""

@@ -22,6 +22,7 @@ from jaxmc.core.positions import make_space
 from jaxmc.core.precision import NUM_POINTS, Role, check_precision, check_range
 from jaxmc.core.probes import inputs_at
 from jaxmc.core.target import Model
+from jaxmc.core.tiles import Room
 from jaxmc.core.traced import as_args, check_current, functions, nodes, snapshots, with_args, with_snapshots
 from jaxmc.core.tree import PyTree
 from jaxmc.distributions.law import Law
@@ -42,7 +43,7 @@ from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.run import History, Run
 from jaxmc.mcmc.sharding import as_mesh
 from jaxmc.mcmc.standardize import may_standardize
-from jaxmc.mcmc.storage import Streaming, check_memory, trace_record
+from jaxmc.mcmc.storage import Streaming, check_memory, device_memory, trace_record
 from jaxmc.mcmc.tempered import may_search
 from jaxmc.mcmc.verdict import judge_draws
 from jaxmc.random.noise import seed
@@ -122,12 +123,14 @@ def sample(
         kernel = bound = kernel.bind(Setting.of(model, args, padded(num_chains, mesh)))
     execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
     plan = Plan.of(kernel, model.space, num_chains, mesh, num_warmup != 0, starts.count is not None)
-    model = model.tiled_for(execution.platform, 1 if mesh is None else mesh.size)
+    model = model.tiled_for(
+        Room.on(execution.platform, device_memory(model, execution)), 1 if mesh is None else mesh.size
+    )
     tempering = (
         without_jumps(kernel)._with(kernel=None) if isinstance(without_jumps(kernel), ParallelTempering) else None
     )
     live = Job(model, recorded, plan, isinstance(record, Streaming), tempering)
-    check_memory(live, num_draws, execution)
+    check_memory(live, kernel, num_draws, execution)
     causes, (job, kernel, starts) = influence((live, kernel, starts)), stopped((live, kernel, starts))
     sizes = {
         "num_chains": num_chains,
@@ -194,7 +197,7 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     causes = influence((live, kernel, run.causes if args is None else None))
     job, kernel, state, history = stopped((live, kernel, run.state, run.history))
     execution = Execution.of(kernel, (job, state, history), job.plan.mesh)
-    check_memory(job, num_draws, execution)
+    check_memory(job, kernel, num_draws, execution)
     changed = history.findings["new_args"].found | (args is not None)
     history = dataclasses.replace(history, findings=history.findings | CHECKS.run(Resumption(changed, num_draws)))
     if args is not None:  # the burn-in watched another target's tails

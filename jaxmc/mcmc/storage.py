@@ -10,16 +10,23 @@ import numpy as np
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.machine import memory_bytes
+from jaxmc._backend.tape import EXCESS
 from jaxmc.averages import as_float_tree
+from jaxmc.core.devices import accelerator_memory
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.sums import Sum
 from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, is_key, matmul, pytree, where
 from jaxmc.estimate import Estimate, Terms
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.combinator import innermost
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
 from jaxmc.reliability import as_parts
+
+_STATES = 3  # copies of a position that any kernel holds: the start, the current one, and the next
+_SUMS = 4  # arrays in `RunningMoments`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,19 +150,43 @@ class RunningMoments:
         return mean, jax.tree.map(lambda x: x.real + x.imag, variance)  # of a complex number, the sum of its parts'
 
 
-def check_memory(job: Job, num_draws: int, execution: Execution) -> None:
-    """Refuse draws that would take over half the memory: reading them back may need as much again."""
-    if job.streaming:
+def device_memory(inputs: PyTree, execution: Execution) -> float | None:
+    """The bytes that each device of a run has, if that is known. A host's CPU devices share its memory."""
+    mesh = execution.mesh
+    if execution.platform != "cpu":
+        return accelerator_memory(inputs, execution.device if mesh is None else mesh)
+    return memory_bytes() / (1 if mesh is None else len(mesh.local_devices))
+
+
+def check_memory(job: Job, kernel: Kernel, num_draws: int, execution: Execution) -> None:
+    """Refuse a run that cannot fit. The draws count twice, since reading them back may need as much again."""
+    if (each := device_memory(job, execution)) is None:
         return
-    size = job.plan.padded_chains * num_draws * sum(dtype.itemsize * count for dtype, count in job.pack_sizes)
-    devices = jax.local_devices()[:1] if job.plan.mesh is None else list(job.plan.mesh.devices)
-    local = next(device for device in devices if device.process_index == jax.process_index())
-    if local.platform != "cpu":
-        memory = (local.memory_stats() or {}).get("bytes_limit", np.inf) * len(devices)
-    else:
-        memory = memory_bytes() * len({device.process_index for device in devices})
-    if 2 * size > memory:
+    model, chains, devices = job.model, job.plan.padded_chains, 1 if execution.mesh is None else execution.mesh.size
+    position, draw = (
+        sum(dtype.itemsize * count for dtype, count in sizes)
+        for sizes in (model.space.layout.pack_sizes.items(), job.pack_sizes)
+    )
+    draws = 0 if job.streaming else chains * num_draws * draw
+    states = chains * _STATES * position * (1 if job.ladder is None else job.ladder.size)
+    states += chains * _SUMS * job.plan.batches * draw * job.streaming
+    # The tape's size may be too high, and nothing that could run is to be refused.
+    uses_gradient = any(getattr(part, "uses_gradient", False) for part in innermost(kernel))
+    tape = devices * model.tape // EXCESS * uses_gradient
+    memory = f"the {each * devices / 1e9:,.1f} GB of memory"
+    if 2 * draws > each * devices:
         raise MemoryError(
-            f"The draws would take {size / 1e9:,.1f} GB, over half of the {memory / 1e9:,.1f} GB of memory. Keep fewer "
-            "with thin= and a smaller num_draws, keep less of each with record=, or none with record=jaxmc.moments(f)."
+            f"The draws would take {draws / 1e9:,.1f} GB, over half of {memory}. Keep fewer with thin= and a smaller "
+            "num_draws, keep less of each with record=, or none with record=jaxmc.moments(f)."
+        )
+    if tape > each * devices:
+        raise MemoryError(
+            f"The gradient of even one chain would keep at least {tape / 1e9:,.1f} GB for its backward pass, more than "
+            f"{memory}. Put jax.checkpoint around runs of a loop's steps, or use a kernel with no gradient, such as "
+            "jaxmc.random_walk()."
+        )
+    if draws + states + tape > each * devices:
+        raise MemoryError(
+            f"The states of {chains:,} chains would take at least {states / 1e9:,.1f} GB, and the draws and gradients "
+            f"{(draws + tape) / 1e9:,.1f} GB, together more than {memory}. Lower num_chains."
         )

@@ -1,7 +1,6 @@
 """The table that `Run.summary` returns."""
 
 import dataclasses
-import functools
 import html
 import math
 from collections.abc import Iterator
@@ -11,14 +10,15 @@ import jax
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import standard_numerics
 from jaxmc.constraints import Periodic
 from jaxmc.core.circle import circular_mean, unwrap
 from jaxmc.core.devices import to_host
 from jaxmc.core.layout import leaf_name, spans
-from jaxmc.core.tree import take_chains
+from jaxmc.core.tree import namespace, take_chains
 from jaxmc.diagnostics.mixing import Series, each_series
 from jaxmc.estimate import standard_error
-from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.job import Job, Plan
 from jaxmc.mcmc.storage import Moments
 
 _SHOWN = 30
@@ -108,15 +108,14 @@ class Summary:
 def summarize(
     job: Job,
     kept: Any,
-    groups: np.ndarray | None,
     num_draws: int,
     num_warmup: int,
     problems: list[str],
     notes: list[str],
     modes: list[Mode],
 ) -> Summary:
-    names, kept = job.layout.labels(), to_host(kept)
-    columns = _of_moments(job, kept) if isinstance(kept, Moments) else _of_draws(job, kept, groups)
+    names = job.layout.labels()
+    columns = _of_moments(job, kept) if isinstance(kept, Moments) else _of_draws(job, kept)
     constant = [name for name, sd in zip(names, columns["sd"], strict=True) if sd == 0]
     if constant:
         more = f" and {len(constant) - 8:,} more" if len(constant) > 8 else ""
@@ -146,46 +145,50 @@ def _centres(job: Job, kernel: Any) -> Any:
     return target.space.constrain(kernel.evaluate(target, kernel.modes.centres.T).free)[0]
 
 
-def _of_draws(job: Job, packs: tuple[np.ndarray, ...], groups: np.ndarray | None) -> dict[str, np.ndarray]:
-    replicates = job.plan.replicates
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    """The `_COLUMNS` of one entry, in NumPy or in JAX. A periodic entry comes with its lower bound and its period."""
 
-    def error(x: np.ndarray) -> Any:
-        batches = np.array_split(x, min(job.plan.batches, x.shape[1]), axis=1)
-        return standard_error(np.concatenate([replicates.mean(batch.mean(1)) for batch in batches]))
+    plan: Plan
 
-    def row(series: Series) -> list[Any]:
-        x = series.x.astype(np.float64)
-        sd, ess, stderr = x.std(), np.array([series.ess_bulk(), series.ess_tail()]), error(x)
-        if job.plan.ensemble_size > 1:  # walkers are not independent chains
-            ess = np.minimum(ess, (sd / stderr) ** 2)
-        return [
-            x.mean(),
-            sd,
-            *series.quantiles,
-            stderr,
-            *ess,
-            series.rhat() if groups is None else series.nested_rhat(groups),
-        ]
+    def __call__(self, series: Series, *circle: Any) -> Any:
+        return series.xp.stack(self._circular(series, *circle) if circle else self._linear(series))
 
-    def circular_row(low: float, period: float, series: Series) -> list[Any]:
+    def _linear(self, series: Series) -> list[Any]:
+        x, starts = series.x.astype(np.float64), self.plan.shared_starts
+        # Measured from one draw, a constant has no spread however its mean is rounded.
+        sd, stderr, ess = (x - x[0, 0]).std(), self._error(x), [series.ess_bulk(), series.ess_tail()]
+        if self.plan.ensemble_size > 1:  # walkers are not independent chains
+            ess = [series.xp.minimum(size, (sd / stderr) ** 2) for size in ess]
+        rhat = series.rhat() if starts is None else series.nested_rhat(starts.members[: len(x)])
+        return [x.mean(), sd, *series.quantiles, stderr, *ess, rhat]
+
+    def _circular(self, series: Series, low: Any, period: Any) -> list[Any]:
         """With R the length of the mean unit vector, sd = sqrt(-2 log R) in radians (Mardia and Jupp 2000)."""
-        flat, periods = series.x.reshape(1, -1).astype(np.float64), np.array([period])
+        xp, flat, periods = series.xp, series.x.reshape(1, -1).astype(np.float64), period[None]
         mean, radian = circular_mean(flat, periods), period / (2 * math.pi)
         x = unwrap(flat, periods, mean).reshape(series.x.shape)
-        angles, cells = (x - mean) / radian, np.array(row(Series(x)))
-        length = np.cos(angles).mean()
-        cells[[0, 1, 5]] = mean[0], radian * np.sqrt(2 * np.log(1 / length)), radian * error(np.sin(angles)) / length
-        cells[[0, 2, 3, 4]] = low + (cells[[0, 2, 3, 4]] - low) % period
-        return list(cells)
+        angles, cells = (x - mean) / radian, self._linear(Series(x))
+        length = xp.cos(angles).mean()
+        centre, *quantiles = (low + (cell - low) % period for cell in (mean[0], *cells[2:5]))
+        sd, stderr = radian * xp.sqrt(2 * xp.log(1 / length)), radian * self._error(xp.sin(angles)) / length
+        return [centre, sd, *quantiles, stderr, *cells[6:]]
 
+    def _error(self, x: Any) -> Any:
+        xp = namespace(x)
+        batches = xp.array_split(x, min(self.plan.batches, x.shape[1]), axis=1)
+        return standard_error(self.plan.replicates.mean(xp.stack([batch.mean(1) for batch in batches])).ravel())
+
+
+@standard_numerics()
+def _of_draws(job: Job, packs: tuple[jax.Array, ...]) -> dict[str, np.ndarray]:
     tables = []
     for pack, circles in zip(packs, _circles(job), strict=True):
-        linear = [entry for entry in range(pack.shape[-1]) if entry not in circles]
-        table = np.empty((pack.shape[-1], len(_COLUMNS)))
-        if linear:
-            table[linear] = each_series(row, pack[..., linear] if circles else pack)
-        for entry, circle in circles.items():
-            table[entry] = each_series(functools.partial(circular_row, *circle), pack[..., entry, None])[0]
+        table, periodic = np.empty((pack.shape[-1], len(_COLUMNS))), np.array(list(circles), int)
+        if (linear := np.delete(np.arange(len(table)), periodic)).size:
+            table[linear] = each_series(_Row(job.plan), pack, linear)
+        if circles:
+            table[periodic] = each_series(_Row(job.plan), pack, periodic, *np.array(list(circles.values()), float).T)
         tables.append(table)
     return dict(zip(_COLUMNS, np.concatenate(tables).T, strict=True))
 
@@ -204,7 +207,7 @@ def _circles(job: Job) -> Iterator[dict[int, tuple[float, float]]]:
 
 def _of_moments(job: Job, moments: Moments) -> dict[str, np.ndarray]:
     def flat(tree: Any) -> np.ndarray:
-        leaves = jax.tree.leaves(tree)
+        leaves = jax.tree.leaves(to_host(tree))
         return np.concatenate([leaves[i].ravel() for members in job.layout.packs.values() for i in members])
 
     variance, stderr = flat(moments.variance.value), flat(moments.mean.stderr)
