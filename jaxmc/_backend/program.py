@@ -29,6 +29,7 @@ class Program:
     digest: int  # of the code, which would be slow to hash again and again
     structures: tuple[Any, Any]  # of the inputs and the output
     width: int  # the elements in the largest array that is computed from the inputs
+    tape: int  # the bytes that reverse mode keeps of what is computed from them
     primitives: frozenset[str]  # those of any derivative rules too
 
     @staticmethod
@@ -49,8 +50,9 @@ class Program:
                 jaxpr = jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(inner, c, *x))(constants, leaves)
             rules, in_rules = _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else (None, frozenset())
         code, structures = (fingerprint(jaxpr.jaxpr), rules), (jax.tree.structure(inputs), jax.tree.structure(output))
-        width, primitives = jaxprs.width(jaxpr.jaxpr, len(constants) + len(data)), jaxprs.primitives(jaxpr.jaxpr)
-        return Program(jaxpr, output, code, hash(code), structures, width, primitives | in_rules), constants
+        width, tape = (measure(jaxpr.jaxpr, len(constants) + len(data)) for measure in (jaxprs.width, tape_bytes))
+        primitives = jaxprs.primitives(jaxpr.jaxpr) | in_rules
+        return Program(jaxpr, output, code, hash(code), structures, width, tape, primitives), constants
 
     def __call__(self, data: Sequence[Any], inputs: Sequence[Any]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self.output), core.jaxpr_as_fun(self.jaxpr)(*data, *inputs))
@@ -105,10 +107,6 @@ class Program:
         jaxpr = self.jaxpr.jaxpr
         reached = {var for eqn in jaxprs.dependent(jaxpr, num_data) for var in eqn.outvars} | {*jaxpr.invars[num_data:]}
         return tuple(not isinstance(var, core.Literal) and var in reached for var in jaxpr.outvars)
-
-    def tape(self, num_data: int) -> int:
-        """The bytes that reverse mode keeps for one chain."""
-        return tape_bytes(self.jaxpr.jaxpr, num_data)
 
     def may_have_scale(self, num_data: int, size: int) -> bool:
         """Whether one of the `size` entries of the inputs may set the scale of another."""

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
-from jaxmc._backend.tracers import is_traced
+from jaxmc._backend.tracers import is_traced, platform
 from jaxmc.algorithms.islands import are_balanced, islands_of, resample
+from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import PyTree, only_if, take_chains, where
 from jaxmc.distributions.discrete import Categorical
 from jaxmc.independent.problem import Problem, as_packs
@@ -48,10 +49,10 @@ def _search(problem: Problem, particles: PyTree, key_bits: jax.Array) -> Summits
     def draw(noise: Noise) -> jax.Array:
         return target.space.unconstrain(problem.law.draw(noise)[0])
 
-    batches = math.ceil(_DRAWS * cold.shape[1] / needles.BATCH)
-    return needles.search(
-        Noise.of(key_bits, 1)["needles"], target, draw, batches, cold, draw(Noise.of(key_bits, cold.shape[1])["prior"])
-    )
+    count = cold.shape[1]
+    batch = needles.BATCH if platform() == "cpu" else max(needles.BATCH, power_of_two(count))
+    starts, batches = draw(Noise.of(key_bits, count)["prior"]), math.ceil(_DRAWS * count / batch)
+    return needles.search(Noise.of(key_bits, 1)["needles"], target, draw, batches, cold, starts, batch)
 
 
 @compiled(quick=True)

@@ -53,7 +53,7 @@ class Traced(Opaque):
     @property
     def tape(self) -> int:
         """The bytes that reverse mode keeps for one set of inputs."""
-        return self.program.tape(len(self.constants) + len(self.args))
+        return self.program.tape
 
     @property
     def varying(self) -> tuple[bool, ...]:

@@ -49,7 +49,13 @@ def may_search(model: Model) -> bool:
 
 
 def search(
-    noise: Noise, target: Target, draw: Callable[[Noise], jax.Array], batches: Any, cold: jax.Array, starts: jax.Array
+    noise: Noise,
+    target: Target,
+    draw: Callable[[Noise], jax.Array],
+    batches: Any,
+    cold: jax.Array,
+    starts: jax.Array,
+    batch: int = BATCH,
 ) -> Summits:
     """The summits of the coordinates `cold` and `starts`, of the best of many hot draws, and of their mirror images.
 
@@ -66,14 +72,14 @@ def search(
         return point, metric.force(point.gradient)
 
     def screen(turn: Any, best: Any) -> Any:
-        new = Slope.of(target, draw(noise.resized(BATCH).at(turn)))
+        new = Slope.of(target, draw(noise.resized(batch).at(turn)))
         curvature = jnp.sum(metric.force(new.gradient) ** 2, 0) / (jnp.maximum(top - new.logdensity, 0) + len(cold))
         curvature = jnp.nan_to_num(curvature, posinf=0)
         return where(curvature >= best[0], (curvature, new.coordinates), best)
 
-    nothing = jnp.zeros(BATCH, top.dtype), jnp.zeros((len(cold), BATCH), cold.dtype)
+    nothing = jnp.zeros(batch, top.dtype), jnp.zeros((len(cold), batch), cold.dtype)
     curvatures, x = jax.lax.fori_loop(0, batches, screen, nothing)
-    steep = x[:, jnp.arange(_PARTY) * (BATCH // _PARTY) + curvatures.reshape(_PARTY, -1).argmax(-1)]
+    steep = x[:, jnp.arange(_PARTY) * (batch // _PARTY) + curvatures.reshape(_PARTY, -1).argmax(-1)]
 
     def send(party: Any, summits: Summits) -> Summits:
         floor, found = top - depth_that_matters(len(cold)), np.arange(_PARTY) % jnp.maximum(summits.count, 1)
