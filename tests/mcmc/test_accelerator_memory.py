@@ -165,7 +165,7 @@ def test_the_derivative_of_an_expectation_and_moments_stay_on_the_device(crossin
 @pytest.mark.parametrize("kernel", [jaxmc.random_walk(), jaxmc.ensemble()], ids=["groups", "ensemble"])
 def test_tables_agree_for_angles_and_unusual_records(kernel, crossings):
     def record(x):
-        return x["a"] > 0, 10**9 + (3 * x["a"]).astype(int), 1e30 * x["a"], 0 * x["a"] + 0.1, 1 / (x["a"] > -1)
+        return x["a"] > 0, 10**9 + (3 * x["a"]).astype(int), 1e30 * x["a"], 0 * x["a"] + 0.1, jnp.log(x["a"])
 
     call = key(), lambda x: normal(x["a"]) + 2 * jnp.cos(x["b"]), {"a": 0.0, "b": 1.0}, kernel
     options = {"num_chains": 256, "constraints": {"a": None, "b": jaxmc.constraints.periodic(0, 2 * np.pi)}}
