@@ -36,7 +36,8 @@ class Room:
     @staticmethod
     def of(inputs: PyTree) -> "Room":
         """Where a computation on `inputs` runs."""
-        return Room.on(platform(inputs), accelerator_memory(inputs))
+        where = platform(inputs)
+        return Room.on(where, None if where == "cpu" else accelerator_memory(inputs))
 
     def points(self, width: int) -> int:
         """That are enough for one pass, if each makes arrays of `width` elements."""
