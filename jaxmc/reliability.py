@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.top_k import top_k
 from jaxmc.core.groups import Groups
 from jaxmc.core.tree import namespace
 
@@ -49,7 +50,7 @@ def read_tail(parts: Any) -> Tail:
         return Tail(largest, *[xp.zeros(len(parts), bool)] * 2)
     sizes = sizes / xp.where(largest > 0, largest, 1)[:, None]
     length = max(2 * math.isqrt(count), _LEAST_HITS)
-    top = np.sort(sizes)[:, : -length - 2 : -1] if xp is np else jax.lax.top_k(sizes, length + 1)[0]
+    top = np.sort(sizes)[:, : -length - 2 : -1] if xp is np else top_k(sizes, length + 1)[0]
     logs = xp.log(xp.maximum(top, 1e-30))
 
     def index(length: int) -> Any:  # Hill's (1975) estimator

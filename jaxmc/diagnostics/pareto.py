@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.top_k import top_k
 
 
 def pareto_k(log_weights: jax.Array) -> jax.Array:
@@ -38,7 +39,7 @@ def _smooth(log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     if log_weights.ndim != 1:
         raise ValueError(f"log_weights must be a vector, not of shape {log_weights.shape}.")
     log_weights = log_weights - log_weights.max()
-    top, places = jax.lax.top_k(log_weights, min(tail_length(log_weights.size) + 1, log_weights.size))
+    top, places = top_k(log_weights, min(tail_length(log_weights.size) + 1, log_weights.size))
     k, sigma, count = _fit(jnp.exp(top))
     level = (jnp.arange(len(top), dtype=k.dtype) + 0.5) / count
     fitted = jnp.minimum(jnp.log(sigma * jnp.expm1(-k * jnp.log(level)) / k + jnp.exp(top[-1])), 0)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.top_k import top_k
 from jaxmc.core.tree import is_float, take_chains, where
 from jaxmc.independent.problem import Problem
 from jaxmc.random.noise import Noise
@@ -22,7 +23,7 @@ def highest_ratio(noise: Noise, problem: Problem) -> jax.Array:
         return jnp.subtract(*problem.log_ratio(points))
 
     points = problem.law.draw(noise["pilot"].resized(_PILOT))[0]
-    heights, best = jax.lax.top_k(surely(points), _CLIMBERS)
+    heights, best = top_k(surely(points), _CLIMBERS)
     leaves, structure = jax.tree.flatten(points)
     spreads = [jnp.abs(x - jnp.roll(x, 1, -1)).mean(-1, keepdims=True) if is_float(x) else None for x in leaves]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.top_k import top_k
 from jaxmc.core.tiles import power_of_two
 from jaxmc.independent.integrand import NEAR, Integrand
 from jaxmc.independent.points import sobol_block, unsigned
@@ -68,8 +69,8 @@ def find_peaks(noise: Noise, integrand: Integrand, search: Search) -> Peaks:
     heights, half = jax.nn.logsumexp(logs - log_units[:, None], 0), search.candidates // 2
     # The highest may all be on one peak, so the highest at each distance joins them. Sobol points that are `half`
     # apart have the same first digits, and so about the same distance.
-    best = jnp.append(jax.lax.top_k(heights, half)[1], heights.reshape(-1, half).argmax(0) * half + jnp.arange(half))
-    heights, order = jax.lax.top_k(heights[best], len(best))
+    best = jnp.append(top_k(heights, half)[1], heights.reshape(-1, half).argmax(0) * half + jnp.arange(half))
+    heights, order = top_k(heights[best], len(best))
     best = best[order]
     if not search.starts:  # there are too many dimensions to afford one
         return Peaks(x[:, best[:1]], integrand.scale, heights[:1], log_units)
@@ -139,8 +140,8 @@ def _one_in_each_basin(measure: Height, x: jax.Array, heights: jax.Array, scale:
     distances = jnp.where(order < order[:, None], distances, jnp.inf)
     valley = measure(x / 2 + x[:, distances.argmin(1)] / 2) < heights - 0.01
     scores = jnp.where(heights > -jnp.inf, distances.min(1) * (1 + valley) / (1 + order) ** 0.1, 0)
-    far = jax.lax.top_k(scores, count - count // 4)[1]
-    rest = jax.lax.top_k((valley * len(order) - order).astype(x.dtype).at[far].set(-jnp.inf), count // 4)[1]
+    far = top_k(scores, count - count // 4)[1]
+    rest = top_k((valley * len(order) - order).astype(x.dtype).at[far].set(-jnp.inf), count // 4)[1]
     return jnp.concatenate([far, rest])
 
 
