@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.top_k import top_k
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.errors import happened
@@ -143,7 +144,7 @@ def _any_jump(values: Callable[[jax.Array, PyTree], jax.Array], points: PyTree) 
     grid = jnp.linspace(-1.0, 1.0, 5)
     table = jax.lax.map(lambda shift: jax.lax.map(lambda x: values(shift, x), points, batch_size=128), grid).T
     roughness = jnp.nan_to_num(jnp.abs(jnp.diff(table, 4)[..., 0]), nan=-1)  # zero for a cubic
-    suspects = jax.lax.top_k(roughness, min(_SUSPECTS, roughness.shape[1]))[1]
+    suspects = top_k(roughness, min(_SUSPECTS, roughness.shape[1]))[1]
 
     def bisect(which: jax.Array, suspect: jax.Array) -> tuple[jax.Array, jax.Array]:
         point, ends = jax.tree.map(lambda x: x[suspect], points), table[which, suspect]

@@ -31,8 +31,8 @@ def find_knots(logdensity: Density, lower: jax.Array, upper: jax.Array) -> tuple
 
     def split(turn: jax.Array, cells: Any) -> Any:
         left, right, priority = cells
-        heights, peaks = jax.lax.top_k(priority[1], _PEAKS)
-        worst = jax.lax.top_k(priority[0].at[peaks].max(jnp.where(heights > -jnp.inf, jnp.inf, heights)), _SPLITS)[1]
+        heights, peaks = top_k(priority[1], _PEAKS)
+        worst = top_k(priority[0].at[peaks].max(jnp.where(heights > -jnp.inf, jnp.inf, heights)), _SPLITS)[1]
         a, b = left[worst], right[worst]
         places = jnp.concatenate([worst, len(knots) - 1 + turn * _SPLITS + jnp.arange(_SPLITS)])
         a, b = jnp.concatenate([a, a + (b - a) / 2]), jnp.concatenate([a + (b - a) / 2, b])

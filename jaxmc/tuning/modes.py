@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.top_k import top_k
 from jaxmc._backend.tracers import platform
 from jaxmc.core.circle import is_shortest, shortest, unwrap
 from jaxmc.core.tree import pytree, static
@@ -72,7 +73,7 @@ class Modes:
     def heaviest(self) -> tuple["Modes", jax.Array, jax.Array]:
         """Those that are not negligible, heaviest first; where they were; and how many there are without the limit."""
         masses = jnp.where(self.in_use, self.log_masses, -jnp.inf)
-        order = jax.lax.top_k(masses, MAX_MODES)[1]
+        order = top_k(masses, MAX_MODES)[1]
         count = jnp.maximum(jnp.sum(masses > masses.max() - NEGLIGIBLE, dtype=jnp.int32), 1)
         order = jnp.where(jnp.arange(MAX_MODES) < count, order, order[0])
         modes = jax.tree.map(lambda x: x[order], dataclasses.replace(self, count=None))

@@ -128,7 +128,7 @@ def direct_calls():
 
 def _abstract(x):
     like = jax.typeof(x) if not isinstance(x, jax.ShapeDtypeStruct) else x
-    sharding = jax.sharding.SingleDeviceSharding(_device())
+    sharding = jax.sharding.make_single_device_sharding(_device())
     return jax.ShapeDtypeStruct(like.shape, like.dtype, weak_type=like.weak_type, sharding=sharding)
 
 

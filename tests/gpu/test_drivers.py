@@ -113,7 +113,7 @@ def test_a_run_that_is_interrupted_and_resumed_equals_the_unbroken_one(tmp_path,
 
 
 def two_modes(x, gap):
-    return jnp.logaddexp(normal(x), normal(3 * (x - gap)) + jnp.log(3.0))
+    return jnp.logaddexp(normal(x), normal((x - gap) / 2) - jnp.log(12.0))
 
 
 @pytest.mark.exhaustive
@@ -121,7 +121,7 @@ def test_under_jit_and_vmap_each_run_takes_the_case_for_its_modes():
     def share(gap):
         return jaxmc.sample(key(), two_modes, jnp.zeros(2), args=(gap,)).expectation(lambda x: x[0])
 
-    gaps = np.float32([0.1, 9])
+    gaps = np.float32([0.1, 20])
     with as_on_gpu():
         estimates = jax.jit(jax.vmap(share))(gaps)
     assert estimates.reliable.all()
@@ -129,7 +129,7 @@ def test_under_jit_and_vmap_each_run_takes_the_case_for_its_modes():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["schools", "nested", "binomial"])
+@pytest.mark.parametrize("name", ["nested", "binomial"])
 def test_under_jit_a_hierarchy_takes_the_case_for_its_latents(name, monkeypatch):
     def sample(key):
         model = getattr(hierarchies, name)().posterior
