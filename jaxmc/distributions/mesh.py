@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.top_k import top_k
+
 _START, _SPLITS, _ROUNDS = 2048, 128, 48
 _NEAR, _FAR = 1e-30, 1e17  # beyond 1e19, a square overflows in float32
 _PEAKS = 32  # of each round's splits, so that a density with countless peaks leaves most for its mass

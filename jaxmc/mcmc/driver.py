@@ -129,7 +129,7 @@ class TracedDriver:
             lengths = int(segment.length), int(segment.thin), int(segment.stride)
 
             def draw_with(kernel: Kernel, carry: Any) -> Any:
-                return loop.advance_by(job, kernel, *carry, self.key_bits, segment, *lengths)
+                return loop.advance_by(job, kernel, carry[0], carry[1], self.key_bits, segment, *lengths)
 
             for holds, known in cases(job, kernel):
                 chains, buffer = only_if(holds, functools.partial(draw_with, known), (chains, buffer))
