@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
-from jaxmc._backend.machine import count_cores
+from jaxmc._backend.machine import count_cores, memory_bytes
 from jaxmc._backend.thread_pool import Blocks, Step, ThreadPool, aligned_empty
 from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import has_chain_axis, is_key
@@ -95,10 +95,11 @@ def choose_blocks(job: Job) -> Blocks:
     chains, entries, cores = job.plan.padded_chains, job.model.space.layout.size, count_cores()
     tile = job.model.tiling.size or chains
     largest = max(min(power_of_two(_CACHED // entries), tile), _GOOD_BLOCK)
-    affordable = _IN_FLIGHT // (job.model.width * min(largest, tile))
+    tapes = job.model.tape * min(largest, job.model.tiling.differentiated().size or largest)
+    affordable = min(_IN_FLIGHT // (job.model.width * min(largest, tile)), memory_bytes() / max(2 * tapes, 1))
     # XLA hands each call to a thread of its own and back. A second thread for each core works through those gaps.
     plenty = cores > 1 and min(chains * entries / _SECOND_THREAD, chains / (2 * _GOOD_BLOCK)) >= cores
-    threads = max(min(2 * cores if plenty else cores, chains // _MIN_BLOCK, affordable), 1)
+    threads = max(min(2 * cores if plenty else cores, chains // _MIN_BLOCK, int(affordable)), 1)
     # As many blocks for each thread, of whole vectors and whole ensembles. Each half of these has whole quartets.
     count, ensemble = math.ceil(chains / (largest * threads)) * threads, job.plan.ensemble_size
     unit = math.lcm(vector_multiple(chains / count), ensemble * QUARTET // math.gcd(QUARTET, ensemble // 2, ensemble))

@@ -21,9 +21,12 @@ def target(x):
 
 def compiled(kernel, dense=False, size=SIZE):
     advance, kernel, *rest = one_step(kernel, target, size, CHAINS)
-    return compile_for_h100(
-        advance, dataclasses.replace(kernel, metric=Metric(jnp.eye(size))) if dense else kernel, *rest
+    kernel = dataclasses.replace(kernel, metric=Metric(jnp.eye(size))) if dense else kernel
+    program = compile_for_h100(advance, kernel, *rest)
+    print(
+        f"{program.root.launches} launches, with {[len(x.inside) for x in program.root.inside if x.inside]} in a turn"
     )
+    return program
 
 
 def only_loop(program):

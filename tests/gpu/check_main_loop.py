@@ -62,9 +62,8 @@ def test_moments_take_no_memory_for_the_draws():
 def test_what_the_warm_up_found_is_tested_outside_the_draws(kernel, waits):
     model = hierarchies.schools().posterior
     program = traced(model.logdensity, model.init, getattr(jaxmc, kernel)(), constraints=model.constraints)
-    each = [loop.waits / 99 for loop in program.root.loops("draws")]  # 33 observations of 3 draws
-    print(each)
-    assert sorted(each)[: len(waits)] == waits and len(each) == len(waits) + (kernel == "hmc")
+    each = [loop.waits / 99 for loop in program.root.loops("draws") if loop.turns == 33]  # observations of 3 draws
+    assert each[: len(waits)] == waits and len(each) == len(waits) + (kernel == "hmc")  # a hierarchy with modes is last
 
 
 # The loops of a step that its algorithm needs: one for the leapfrog steps, or for the tries at a slice.

@@ -138,6 +138,7 @@ def _compile(jitted, args, static):
         compiled = jitted.trace(*shapes).lower().compile(_NEED_A_CARD)
     plan, text = compiled.memory_analysis(), compiled.as_text()
     total = plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
+    print(f"memory: {(total - plan.alias_size_in_bytes) / 1e9:.3g} GB")
     return Program(_parse(text), total - plan.alias_size_in_bytes, plan.alias_size_in_bytes, text)
 
 
