@@ -116,7 +116,7 @@ class Draws:
         room, evaluated = Room.of(self.packs), functions((self.model, f))
         width = max(self.layout.size, *(x.width for x in evaluated))
         size = 2**14 if room.is_cpu and width <= 32 else room.points(max(width, _LEAST_WIDTH))
-        tape = sum(x.tape for x in evaluated) if is_traced((self.model, f)) else 0
+        tape = sum(x.full_tape for x in evaluated) if is_traced((self.model, f)) else 0
         return min(size, power_of_two(room.tape // (SECOND_ORDER * tape))) if tape else size
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxmc._backend.switch import is_plain
@@ -32,8 +31,11 @@ def unfused(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) ->
 
 
 def row_major(x: jax.Array) -> jax.Array:
-    """On a GPU, XLA would otherwise lay out a loop's buffer as it is read afterwards, which scatters every write."""
-    return x if is_plain() or platform() == "cpu" else with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+    """On a GPU, XLA would otherwise lay out a loop's buffer as it is read afterwards, which scatters every write.
+
+    A flat array has only one layout. A layout constraint would say so directly, but `jax.export` refuses those.
+    """
+    return x if is_plain() or platform() == "cpu" else jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def is_lattice_sum(eqn: Any) -> bool:

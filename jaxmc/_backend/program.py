@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -29,7 +30,6 @@ class Program:
     digest: int  # of the code, which would be slow to hash again and again
     structures: tuple[Any, Any]  # of the inputs and the output
     width: int  # the elements in the largest array that is computed from the inputs
-    tape: int  # the bytes that reverse mode keeps of what is computed from them
     primitives: frozenset[str]  # those of any derivative rules too
 
     @staticmethod
@@ -50,9 +50,9 @@ class Program:
                 jaxpr = jax.make_jaxpr(lambda c, x: jax.core.eval_jaxpr(inner, c, *x))(constants, leaves)
             rules, in_rules = _derivative(jaxpr) if has_own_rules(jaxpr.jaxpr) else (None, frozenset())
         code, structures = (fingerprint(jaxpr.jaxpr), rules), (jax.tree.structure(inputs), jax.tree.structure(output))
-        width, tape = (measure(jaxpr.jaxpr, len(constants) + len(data)) for measure in (jaxprs.width, tape_bytes))
+        width = jaxprs.width(jaxpr.jaxpr, len(constants) + len(data))
         primitives = jaxprs.primitives(jaxpr.jaxpr) | in_rules
-        return Program(jaxpr, output, code, hash(code), structures, width, tape, primitives), constants
+        return Program(jaxpr, output, code, hash(code), structures, width, primitives), constants
 
     def __call__(self, data: Sequence[Any], inputs: Sequence[Any]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self.output), core.jaxpr_as_fun(self.jaxpr)(*data, *inputs))
@@ -120,6 +120,12 @@ class Program:
         """Given the size of each item of data that stands for a Python int, and None for the others."""
         jaxpr = self.jaxpr.jaxpr
         return any(bounds) and may_overflow(jaxpr, bounds + [None] * (len(jaxpr.invars) - len(bounds)))
+
+
+@functools.lru_cache(maxsize=128)
+def tape_of(program: Program, num_data: int, of_data: bool) -> int:
+    """As `tape_bytes`. A function is traced anew at each call, and measured only at the first."""
+    return tape_bytes(program.jaxpr, num_data, of_data)
 
 
 def _with_values_for_refs(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:

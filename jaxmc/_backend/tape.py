@@ -1,74 +1,67 @@
 """The memory that reverse mode needs for one point: the values that it keeps for the backward pass, its tape.
 
-An operation that is not linear is taken to keep what it reads and what it gives, and a product only what it reads. That
-is rarely too little, and for a function with a rule of its own, such as `logaddexp`, about `EXCESS` times too much.
+What a loop keeps depends on every rule in it, so its gradient is traced and measured. A function with no loop is taken
+to keep all that it computes, which is several times too much, but spares every small model that trace.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend import core
 
-from jaxmc._backend.jaxprs import inner_jaxprs
+from jaxmc._backend.jaxprs import dependent, inner_jaxprs, primitives
 
-EXCESS = 4
-_PRODUCTS = frozenset({"mul", "div", "dot_general", "conv_general_dilated"})
-_LINEAR = frozenset(
-    """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum dynamic_slice dynamic_update_slice
-    gather neg pad reduce_sum reshape rev scatter scatter-add select_n slice split squeeze stack stop_gradient sub
-    transpose unstack""".split()  # noqa: SIM905
-)
+EXCESS = 4  # about the most by which the figure is too high
+_POINTS = 10_007  # a prime, so that the arrays that grow with the points can be told by their size
 
 
-class _Value(NamedTuple):
-    varies: bool  # with the point. What does not is shared by all points, and is not counted.
-    copies: int  # one for each turn of the loops in which it changes
+def tape_bytes(closed: core.ClosedJaxpr, num_data: int, of_data: bool) -> int:
+    """For a jaxpr of data and then a point, differentiated in the point, and if `of_data` in the data too."""
+    if "scan" not in primitives(closed.jaxpr):
+        return sum(map(_made, dependent(closed.jaxpr, num_data)))
+    avals = closed.in_avals
+    chosen = [i for i, x in enumerate(avals) if (of_data or i >= num_data) and _is_inexact(x)]
+
+    def total(*inputs: Any) -> jax.Array:
+        outputs = jax.vmap(core.jaxpr_as_fun(closed), (None,) * num_data + (0,) * (len(avals) - num_data))(*inputs)
+        return sum((y.real.sum() for y in outputs if _is_inexact(y)), jnp.zeros(()))
+
+    points = (jax.ShapeDtypeStruct((_POINTS, *x.shape), x.dtype, weak_type=x.weak_type) for x in avals[num_data:])
+    try:
+        gradient = jax.make_jaxpr(jax.grad(total, chosen))(*avals[:num_data], *points)
+    except Exception:  # a rule may refuse in any way, and then there is no gradient to keep anything
+        return 0
+    return _peak(gradient.jaxpr, lambda var: 0 if _bytes(var) % _POINTS else _bytes(var) // _POINTS)
 
 
-_CONSTANT = _Value(False, 1)
+def _made(eqn: core.JaxprEqn) -> int:
+    inner = [other for jaxpr in inner_jaxprs(eqn) for other in jaxpr.eqns]
+    return sum(map(_made, inner)) if inner else sum(map(_bytes, eqn.outvars))
 
 
-def tape_bytes(jaxpr: core.Jaxpr, fixed: int) -> int:
-    """For a jaxpr whose inputs, after the first `fixed`, are the point."""
-    return sum(_tape(jaxpr, [_Value(i >= fixed, 1) for i in range(len(jaxpr.invars))]))
-
-
-def _tape(jaxpr: core.Jaxpr, inputs: list[_Value]) -> tuple[int, int]:
-    """The bytes that are kept throughout, and the most that any one `jax.checkpoint` adds while it is recomputed."""
-    values, kept = dict(zip(jaxpr.invars, inputs, strict=True)), set()
-    nested = recomputed = 0
-    for eqn in jaxpr.eqns:
-        reads = [_CONSTANT if isinstance(var, core.Literal) else values.get(var, _CONSTANT) for var in eqn.invars]
-        result = _Value(any(x.varies for x in reads), max((x.copies for x in reads), default=1))
-        values |= dict.fromkeys(eqn.outvars, result)
-        name, varying = eqn.primitive.name, [var for var, x in zip(eqn.invars, reads, strict=True) if x.varies]
-        if not varying or name in _LINEAR:
+def _peak(jaxpr: core.Jaxpr, size: Callable[[Any], int]) -> int:
+    """The greatest `size` of all that has been computed and is still needed, at any one time."""
+    needed = {var for var in jaxpr.outvars if not isinstance(var, core.Literal)}
+    given, peak = {*jaxpr.invars, *jaxpr.constvars}, 0
+    held = sum(map(size, needed - given))
+    for eqn in reversed(jaxpr.eqns):
+        if not (results := needed.intersection(eqn.outvars)):
             continue
-        if name == "remat2":
-            kept.update(varying)
-            recomputed = max(recomputed, sum(_tape(eqn.params["jaxpr"], [_Value(x.varies, 1) for x in reads])))
-        elif parts := inner_jaxprs(eqn):
-            for part in parts:  # the branches of a `cond` all run under `vmap`
-                more, again = _tape(part, _inputs(eqn, part, reads, result))
-                nested, recomputed = nested + more, max(recomputed, again)
-        else:
-            kept.update(varying, () if name in _PRODUCTS else eqn.outvars)
-    return nested + sum(_bytes(var) * values[var].copies for var in kept), recomputed
+        inside = max((_peak(inner, size) for inner in inner_jaxprs(eqn)), default=0)
+        after, made = held, sum(map(size, results))
+        reads = {var for var in eqn.invars if not isinstance(var, core.Literal)} - needed - given
+        needed |= reads
+        held += sum(map(size, reads)) - made
+        peak = max(peak, after, held + max(inside, made))
+    return peak
 
 
-def _inputs(eqn: core.JaxprEqn, part: core.Jaxpr, reads: list[_Value], result: _Value) -> list[_Value]:
-    """Those of a `part` of an operation. A scan's are its constants, its carry, and a slice of each array."""
-    if eqn.primitive.name != "scan":  # any operands that steer it come first
-        return ([result] * len(part.invars) + reads)[len(reads) :]
-    copies = result.copies * eqn.params["length"]
-    carried = sum(_shape(a) == _shape(b) for a, b in zip(eqn.outvars, part.outvars, strict=False))
-    end = sum(_shape(a) == _shape(b) for a, b in zip(eqn.invars, part.invars, strict=True))
-    return reads[: end - carried] + [_Value(True, copies)] * carried + [_Value(x.varies, copies) for x in reads[end:]]
+def _is_inexact(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
 
 
-def _shape(var: core.Var | core.Literal) -> tuple[int, ...]:
-    return getattr(var.aval, "shape", ())
-
-
-def _bytes(var: core.Var) -> int:
-    return math.prod(_shape(var)) * getattr(getattr(var.aval, "dtype", None), "itemsize", 0)
+def _bytes(var: Any) -> int:
+    return math.prod(getattr(var.aval, "shape", ())) * getattr(getattr(var.aval, "dtype", None), "itemsize", 0)

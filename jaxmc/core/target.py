@@ -111,8 +111,11 @@ class Target:
             self, space=space, embed=outer(self.embed), local=outer(self.local), context=(self.context, rest), heat=heat
         )
 
-    def at(self, space: Space, array: jax.Array, index: Any, cache: PyTree = None, local: Any = None) -> "Target":
-        """The conditional of `array[index]`. If given, `local(position, index, value)` takes the joint's place."""
+    def at(self, space: Space, array: jax.Array, index: Any, cache: PyTree, local: Any, tapes: int | None) -> "Target":
+        """The conditional of `array[index]`. If given, `local(position, index, value)` takes the joint's place.
+
+        `tapes` is as in `Tiling`, for `local`.
+        """
 
         def position(context: PyTree) -> PyTree:
             outer, (array, cache) = context
@@ -126,7 +129,7 @@ class Target:
         return dataclasses.replace(
             inner,
             local=lambda value, context: local(position(context), index, value),
-            tiling=Tiling(None, self.tiling.shards),
+            tiling=Tiling(None, self.tiling.shards, tapes),
         )
 
     def block(self, part: Part, value: PyTree) -> "Target":

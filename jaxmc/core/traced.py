@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc._backend.program import Program
+from jaxmc._backend.program import Program, tape_of
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.devices import to_host
 from jaxmc.core.snapshot import Snapshot
@@ -53,7 +53,12 @@ class Traced(Opaque):
     @property
     def tape(self) -> int:
         """The bytes that reverse mode keeps for one set of inputs."""
-        return self.program.tape
+        return tape_of(self.program, len(self.constants) + len(self.args), False)
+
+    @property
+    def full_tape(self) -> int:
+        """The same for a derivative in what it closes over, and in its `args`, too."""
+        return tape_of(self.program, len(self.constants) + len(self.args), True)
 
     @property
     def varying(self) -> tuple[bool, ...]:

@@ -111,7 +111,7 @@ def _integrate(key: jax.Array, integrand: Integrand, num_points: int, method: An
     if adapted is not None and not is_traced(adapted.used) and not adapted.used:
         adapted = None  # which spares compiling the maps
     # Whether or not a derivative is taken, so that it is that of the same estimate
-    fitting = min(device.most // width, device.tape // (SECOND_ORDER * integrand.f.tape or 1)) // replicates
+    fitting = min(device.most // width, device.tape // (SECOND_ORDER * integrand.f.full_tape or 1)) // replicates
     size = power_of_two(min(max(room // replicates, 8), fitting, length))
     rest = adapted, law, key_bits, Stream(replicates, length, size, sobol)
     terms, flags = cubature.estimate(integrand, *rest)

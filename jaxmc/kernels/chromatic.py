@@ -94,7 +94,8 @@ class Chromatic(Coordinatewise):
     def tiles(self, num_chains: int) -> list[np.ndarray]:
         """Each class in rows of one length, so that one loop serves all. An entry repeats to fill the last."""
         classes, width = self.classes, max(f.width for f in functions((self.local, self.kernel)))
-        most = max(min(_TILE if platform() == "cpu" else FULL_LAUNCH, _MEMORY // width) // num_chains, 1)
+        at_once = min(_TILE if platform() == "cpu" else FULL_LAUNCH, _MEMORY // width, self.tapes or FULL_LAUNCH)
+        most = max(at_once // num_chains, 1)
         mean = self.size / len(classes)  # rows no longer than this at most double the work
         largest = max(map(len, classes))
         size = math.ceil(largest / math.ceil(largest / min(most, math.ceil(mean))))

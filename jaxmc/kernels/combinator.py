@@ -104,6 +104,10 @@ def innermost(kernel: Kernel) -> Iterator[Kernel]:
         yield kernel
 
 
+def uses_gradient(kernel: Kernel) -> bool:
+    return any(getattr(part, "uses_gradient", False) for part in innermost(kernel))
+
+
 def audit(kernel: Kernel, noise: Noise, target: Target, value: PyTree) -> Faults:
     """Faults in what the user derived, such as a conditional or a colouring."""
     return kernel.audit(noise, target, value) if hasattr(kernel, "audit") else {}

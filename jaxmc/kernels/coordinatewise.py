@@ -13,9 +13,10 @@ from jaxmc._backend.tracers import platform
 from jaxmc.core.errors import whole_number
 from jaxmc.core.space import Space
 from jaxmc.core.target import Cached, Target
+from jaxmc.core.tiles import Room, Tiling
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, Setting, Targets, Values, as_leafless, check_kernel
-from jaxmc.kernels.combinator import Faults, innermost, move
+from jaxmc.kernels.combinator import Faults, innermost, move, uses_gradient
 from jaxmc.kernels.conditional import Conditional
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.local import Cache, bind_local
@@ -139,7 +140,14 @@ class Coordinatewise(Stacked):
 
         cache = self.build_cache(target, array) if cache is None else cache
         space = self.entry_space(target.space, entry)
-        return target.at(space, array, self.index(entry), cache, None if self.local is None else local)
+        return target.at(space, array, self.index(entry), cache, None if self.local is None else local, self.tapes)
+
+    @property
+    def tapes(self) -> int | None:
+        """How many gradients of `local` fit in memory together, if that is a limit."""
+        if self.local is None or not uses_gradient(self.kernel):
+            return None
+        return Tiling.of(1, self.local.tape, 1, Room.of(self.local)).tapes
 
     def moves_classes(self, target: Target) -> bool:
         return False

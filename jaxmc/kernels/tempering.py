@@ -15,7 +15,7 @@ from jaxmc.core.target import Target
 from jaxmc.core.tree import PyTree, count_chains, is_inexact, pytree, static, where
 from jaxmc.kernels.accept import accept
 from jaxmc.kernels.base import Kernel, Setting, Traits, check_kernel
-from jaxmc.kernels.combinator import move
+from jaxmc.kernels.combinator import move, uses_gradient
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.proposals import as_source
 from jaxmc.kernels.reference import Reference
@@ -131,7 +131,8 @@ class ParallelTempering(Stacked):
             (value,), info = move(rebuild(copy), noise["explore"].at(i), (own,), (value,))
             return value, info, self._excess(target, value)
 
-        values, infos, excess = each_rung(explore, target.tiling.size, state.values, rung, copies)
+        tiling = target.tiling.differentiated() if uses_gradient(self.kernel) else target.tiling
+        values, infos, excess = each_rung(explore, tiling.size, state.values, rung, copies)
         log_ratio = log_swap_ratios(self.betas, excess)
         swaps = jax.vmap(lambda i, r: accept(noise["swap"].at(i), (), (), jnp.zeros_like(r), r)[1])(
             rung[:-1], log_ratio

@@ -19,10 +19,10 @@ from jaxmc.mcmc.job import Job
 
 
 def saved_pilots(path: Any) -> int | None:
-    """How many pilots a saved run began with, which it must keep on any platform. Older runs had the fewest."""
+    """How many pilots a saved run began with, which it must keep on any platform. Older runs asked for none."""
     if path is None or "identity" not in (archive := Archive(path)).names():
         return None
-    return int(archive.read("identity").get(PILOTS, 1))
+    return int(archive.read("identity").get(PILOTS, 0))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
-"""Gathering a run's draws on a CPU, by emptying a small buffer again and again.
+"""Gathering a run's draws on a CPU, or for a checkpoint, by emptying a small buffer again and again.
 
-That is faster than transposing them all at the end, since the buffer stays in cache, and it holds them only once.
+On a CPU that is faster than transposing them all at the end, since the buffer stays in cache, and it holds them
+only once.
 """
 
 from collections.abc import Iterator

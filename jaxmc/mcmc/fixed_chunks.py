@@ -9,6 +9,7 @@ import dataclasses
 import jax
 import numpy as np
 
+from jaxmc._backend.work import OPEN_TURNS
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc import loop
 from jaxmc.mcmc.draw_buffer import HostDraws
@@ -25,17 +26,18 @@ class FixedChunks:
     kernel: Kernel
     key_bits: jax.Array
     buffer: DrawBuffer | None
-    most: int  # steps in a chunk
+    most_steps: int
 
     @staticmethod
     def of(job: Job, kernel: Kernel, key_bits: jax.Array, chains: Chains, buffer: DrawBuffer | None) -> "FixedChunks":
-        seconds = loop.step_work(job, kernel, chains).seconds
+        seconds = loop.step_work(job, kernel, chains).seconds * max(float(kernel.traits().cost()) / OPEN_TURNS, 1)
         return FixedChunks(job, kernel, key_bits, buffer, max(int(_CHUNK / seconds), 1))
 
     def stop(self, segment: Segment, draws: HostDraws | None) -> int:
         """The step at which the next chunk ends. One whose `draws` go to the host must fit the buffer."""
-        room = self.most if draws is None or self.buffer is None else self.buffer.capacity * int(segment.thin)
-        return segment.next_stop(min(self.most, room))
+        if draws is None or self.buffer is None:
+            return segment.next_stop(self.most_steps)
+        return segment.next_stop(min(self.most_steps, self.buffer.capacity * int(segment.thin)))
 
     def advance(self, chains: Chains, segment: Segment, until: int, draws: HostDraws | None) -> Chains:
         if segment.stream == loop.BURN_IN:

@@ -75,13 +75,16 @@ class Plan:
         return math.ceil(MIN_GROUPS / self.replicates.count)
 
 
-def free_pilots(kernel: Kernel, model: Model, platform: str) -> int:
-    """How many pilots take no longer than one. None is free in a loop, which may keep each turn in memory."""
+def free_pilots(kernel: Kernel, model: Model, num_chains: int, platform: str) -> int:
+    """How many pilots take no longer than one. None is free in a loop, which may keep each turn in memory.
+
+    They never outnumber the chains, since under `vmap` a small run may be one of thousands.
+    """
     traits, programs, size = kernel.traits(), [f.program for f in functions((model, kernel))], model.space.layout.size
     if platform == "cpu" or not traits.tunes or traits.ensemble_size > 1 or any(p.has_loop for p in programs):
         return 0
     width = max([size, *(program.width for program in programs)])
-    return power_of_two(min(_FREE_PILOTS, _FREE_ELEMENTS // width, _FREE_COORDINATES // size))
+    return power_of_two(min(_FREE_PILOTS, num_chains, _FREE_ELEMENTS // width, _FREE_COORDINATES // size))
 
 
 def padded(num_chains: int, mesh: Mesh | None) -> int:

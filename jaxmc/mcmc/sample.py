@@ -122,7 +122,8 @@ def sample(
         recorded = trace_record(record, model.space.layout.example())
         kernel = bound = kernel.bind(Setting.of(model, args, padded(num_chains, mesh)))
     execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
-    num_pilots = saved_pilots(checkpoint) or free_pilots(kernel, model, execution.platform)
+    if (num_pilots := saved_pilots(checkpoint)) is None:
+        num_pilots = free_pilots(kernel, model, num_chains, execution.platform)
     plan = Plan.of(kernel, model.space, num_chains, mesh, num_warmup != 0, starts.count is not None, num_pilots)
     room = Room.on(execution.platform, device_memory(model, execution))
     model = model.tiled_for(room, 1 if mesh is None else mesh.size)

@@ -20,14 +20,14 @@ from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, is_key, matmul, pytree, where
 from jaxmc.estimate import Estimate, Terms
 from jaxmc.kernels.base import Kernel
-from jaxmc.kernels.combinator import innermost
+from jaxmc.kernels.combinator import uses_gradient
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.sharding import shard
 from jaxmc.reliability import as_parts
 
 _STATES = 3  # copies of a position that any kernel holds: the start, the current one, and the next
-_SUMS = 4  # arrays in `RunningMoments`
+_SUMS, _SCORES = 4, 8  # numbers for each entry in `RunningMoments`, and for each row in a `Monitor`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,8 @@ class DrawBuffer:
 
 @compiled(static=(1,))
 def _by_chain(buffer: DrawBuffer, mesh: Any) -> tuple[jax.Array, ...]:
-    return shard(tuple(row_major(pack).transpose(2, 0, 1) for pack in buffer.packs), mesh, 0)
+    packs = buffer.packs if mesh is not None else map(row_major, buffer.packs)  # which would gather the shards
+    return shard(tuple(pack.transpose(2, 0, 1) for pack in packs), mesh, 0)
 
 
 @pytree
@@ -171,9 +172,10 @@ def check_memory(job: Job, kernel: Kernel, num_draws: int, execution: Execution)
     draws = 0 if job.streaming else chains * num_draws * draw
     states = chains * _STATES * position * (1 if job.ladder is None else job.ladder.size)
     states += chains * _SUMS * job.plan.batches * draw * job.streaming
+    states += chains * _SCORES * sum(size for _, size in job.monitored.sizes) * np.dtype(model.space.dtype).itemsize
+    draws_held = draws if execution.one_cpu else 2 * draws
     # The tape's size may be too high, and nothing that could run is to be refused.
-    uses_gradient = any(getattr(part, "uses_gradient", False) for part in innermost(kernel))
-    tape = devices * model.tape // EXCESS * uses_gradient
+    tape = devices * model.tape // EXCESS * uses_gradient(kernel)
     memory = f"the {each * devices / 1e9:,.1f} GB of memory"
     if 2 * draws > each * devices:
         raise MemoryError(
@@ -186,8 +188,8 @@ def check_memory(job: Job, kernel: Kernel, num_draws: int, execution: Execution)
             f"{memory}. Put jax.checkpoint around runs of a loop's steps, or use a kernel with no gradient, such as "
             "jaxmc.random_walk()."
         )
-    if draws + states + tape > each * devices:
+    if draws_held + states + tape > each * devices:
         raise MemoryError(
             f"The states of {chains:,} chains would take at least {states / 1e9:,.1f} GB, and the draws and gradients "
-            f"{(draws + tape) / 1e9:,.1f} GB, together more than {memory}. Lower num_chains."
+            f"{(draws_held + tape) / 1e9:,.1f} GB, together more than {memory}. Lower num_chains."
         )

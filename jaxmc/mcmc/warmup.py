@@ -14,6 +14,7 @@ from jaxmc.convergence.evidence import Tuning
 from jaxmc.convergence.findings import Findings
 from jaxmc.convergence.monitor import Monitor
 from jaxmc.core.circle import unwrap
+from jaxmc.core.groups import MAX_GROUPS
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.tree import PyTree, pytree, take_chains, while_loop
 from jaxmc.kernels.adaptive import Point, with_inverses
@@ -216,15 +217,22 @@ def clone(job: Job, pilots: Pilots, weighed: Weighed | None, start_mass: Any) ->
             kernel, state, _, too_many = weighed
         findings = CHECKS.run(Tuning(discards.count, lead, start_mass, _as_point(job, kernel, state), too_many))
     calibration = Monitor.calibrate(job.rows(kernel, take_chains(state, slice(128))))
-    kept = jnp.arange(plan.num_groups or plan.padded_chains)
-    if len(kept) < min(plan.num_pilots, 64) and not plan.own_starts:
-        kept = kept.at[:4].set(_far_apart(rows(job, kernel, state), min(len(kept), 4)))
-    elif plan.num_pilots > max(len(kept), kernel.traits().num_pilots) and not plan.own_starts:
-        kept = _covering(rows(job, kernel, state), len(kept))
+    kept = _to_clone(job, kernel, state)
     if plan.num_groups or plan.num_pilots != plan.padded_chains:
         state = take_chains(state, kept[jnp.arange(plan.padded_chains) % len(kept)])
     kernel, calibration, findings = shard((kernel, calibration, findings), plan.mesh, None)
     return Clones(kernel, shard(state, plan.mesh), calibration, findings)
+
+
+def _to_clone(job: Job, kernel: Kernel, state: Any) -> jax.Array:
+    """A pilot for each group, or else for each chain. Where that leaves out many, the modes of those are kept too."""
+    plan = job.plan
+    count = plan.num_groups or plan.padded_chains
+    if not plan.own_starts and count < min(plan.num_pilots, MAX_GROUPS):  # a few chains
+        return jnp.arange(count).at[:4].set(_far_apart(rows(job, kernel, state), min(count, 4)))
+    if not plan.own_starts and plan.num_pilots > max(count, kernel.traits().num_pilots):  # an accelerator's many pilots
+        return _covering(rows(job, kernel, state), count)
+    return jnp.arange(count)
 
 
 def _far_apart(rows: jax.Array, count: int) -> jax.Array:

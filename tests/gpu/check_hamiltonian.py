@@ -10,7 +10,7 @@ import jaxmc
 from jaxmc import distributions as dist
 from jaxmc.extend import Metric
 from tests.gpu.h100 import compile_for_h100
-from tests.kernels.one_step import one_step
+from tests.gpu.one_step import one_step
 
 SIZE, CHAINS = 10, 4096
 

@@ -34,6 +34,7 @@ def test_a_random_walk_under_jit(chains, draws):
     (loop,), state = program.root.loops("draws"), 40 * chains
     print(f"{loop.launches / draws:.1f} launches a step, memory {program.memory / state / draws:.2f} of the draws")
     assert loop.waits == 0 and loop.launches <= PLAIN_LOOP * draws
+    assert f"[{draws},10,{chains}]{{1,0,2}}" not in program.text  # a buffer whose writes would be scattered
     assert program.memory <= (2 * draws + STATES) * state + 2**20
 
 

@@ -20,6 +20,7 @@ from jaxmc.diagnostics import mixing
 from jaxmc.mcmc.job import Plan
 from jaxmc.mcmc.summary import _Row
 from tests.gpu import h100
+from tests.gpu.check_sweeps import own_loop
 from tests.gpu.h100 import compile_for_h100
 from tests.helpers import cases, key, normal
 
@@ -107,3 +108,22 @@ def test_a_summary_needs_room_for_one_batch_of_entries(shape):
     assert program.memory - 4 * np.prod(shape) < mixing._WORKSPACE * batch
     assert program.root.waits == 0 and program.root.launches < 10_000
     assert not re.search("scatter-add", program.text)
+
+
+def subject(value):
+    return recurrence(jnp.stack([value, value]), width=50, length=2000)
+
+
+NESTED = {
+    "rungs": (recurrence, np.zeros(2), jaxmc.parallel_tempering(jaxmc.mala(0.1), betas=np.linspace(1, 0.1, 16))),
+    "entries": (
+        lambda x: jax.vmap(subject)(x).sum(),
+        np.zeros(64),
+        jaxmc.chromatic(jaxmc.mala(0.1), np.zeros(64, int), local=lambda x, i, value: subject(value)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_what_is_moved_at_once_shares_the_room_for_tapes(name):
+    assert own_loop(*NESTED[name])[0].memory < 20 * GB

@@ -60,6 +60,7 @@ def test_the_guess_at_a_step_grows_with_its_loops_and_its_arrays():
     small, large = (jax.ShapeDtypeStruct((n, n), "float32") for n in (1, 10**5))
     assert Work.of(jnp.sin, small).operations == 1 and Work.of(scanned, small).operations == np.inf
     assert min(Work.of(scanned, small), Work.of(jnp.sin, large)).seconds > 50 * Work.of(jnp.sin, small).seconds
+    assert Work.of(jnp.matmul, large, large).seconds > 1000 * Work.of(jnp.sin, large).seconds
 
 
 def test_under_jit_every_loop_of_the_draws_has_a_known_length_and_the_run_is_the_same(monkeypatch):

@@ -48,11 +48,25 @@ def model_of(logdensity):
     return Model.of(logdensity, make_space(jnp.zeros(2), None), ())
 
 
-@pytest.mark.parametrize("f", [lambda x: steps(x, jnp.ones(50), 500).sum(), nested, layers, recurrent])
+def branching(x):
+    """Under `vmap` each point has a branch of its own, and so a copy of the matrix."""
+
+    def step(h, _):
+        return jax.lax.cond(h[0] > 0, lambda h: jnp.tanh(WEIGHTS @ h) * x[0], lambda h: h * x[1], h), None
+
+    return jax.lax.scan(step, jnp.ones(50), length=100)[0].sum()
+
+
+@pytest.mark.parametrize("f", [lambda x: steps(x, jnp.ones(50), 500).sum(), nested, layers, recurrent, branching])
 def test_the_tape_is_near_to_what_jax_keeps(f):
     kept = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(jax.vmap(f), x)[1], jnp.zeros((7, 2))))
     exact = sum(x.size * x.dtype.itemsize for x in kept if 7 in x.shape) / 7
     assert exact <= model_of(f).tape <= 2.5 * exact
+
+
+def test_a_linear_loop_keeps_nothing_unless_its_matrix_is_differentiated():
+    model = model_of(lambda x: jax.lax.scan(lambda h, _: (WEIGHTS @ h, None), jnp.full(50, x[0]), length=1000)[0].sum())
+    assert model.tape < 4 * 50 * 10 and model.density.full_tape >= 4 * 50 * 1000
 
 
 def test_a_checkpoint_counts_its_carries_and_one_recomputation():
@@ -95,6 +109,7 @@ def test_what_cannot_fit_is_refused_before_anything_is_compiled(monkeypatch, com
     calls = {
         "draws would take 4.0 GB": (normal, np.zeros(10), {"num_chains": 10**6}),
         "states of 1,000,000 chains": (normal, np.zeros(1000), {"num_chains": 10**6, "record": normal}),
+        "states of 100,000 chains": (normal, np.zeros(1000), {"num_chains": 10**5, "num_draws": 3}),
         "jax.checkpoint": (lambda x: steps(x, jnp.ones(10**4), 10**6).sum(), np.zeros(2), {}),
     }
     for message, (logdensity, init, options) in calls.items():

@@ -18,8 +18,8 @@ from jaxmc.kernels.base import Setting
 from jaxmc.mcmc import progress, warmup
 from jaxmc.mcmc.job import free_pilots
 from jaxmc.tuning.tuner import Tuner
+from tests.gpu.one_step import one_step
 from tests.helpers import assert_covers, cases, key, normal, quietly
-from tests.kernels.one_step import one_step
 
 
 def primitives(jaxpr, outside=()):
@@ -85,12 +85,12 @@ def test_the_inverse_whitens_about_as_well_as_a_solve_and_only_a_refit_factorise
 
 
 def test_pilots_are_added_only_where_they_are_free():
-    def pilots(logdensity, size, platform="gpu", kernel=jaxmc.hmc()):
+    def pilots(logdensity, size, platform="gpu", kernel=jaxmc.hmc(), chains=4096):
         model = Model.of(logdensity, make_space(np.zeros(size, np.float32), None), ())
-        return free_pilots(kernel.bind(Setting.of(model, (), 1024)), model, platform)
+        return free_pilots(kernel.bind(Setting.of(model, (), chains)), model, chains, platform)
 
     assert pilots(normal, 10) == 1024
-    assert pilots(normal, 200) == 256
+    assert pilots(normal, 200) == pilots(normal, 10, chains=300) == 256
     assert pilots(normal, 10, "cpu") == pilots(normal, 10, kernel=jaxmc.ensemble()) == 0
     assert pilots(lambda x: normal(x - np.ones((5000, 1), np.float32)), 10) < 64
     assert pilots(lambda x: jax.lax.fori_loop(0, 9, lambda _, total: total + normal(x), 0.0), 10) == 0
@@ -132,7 +132,7 @@ RUNS = {
 def test_many_pilots_tune_well(name):
     logdensity, size, kernel, mean = RUNS[name]
     with as_on_gpu():
-        run = jaxmc.sample(key(), logdensity, jnp.zeros(size), kernel, num_chains=256, num_draws=200)
+        run = jaxmc.sample(key(), logdensity, jnp.zeros(size), kernel)
     assert run.job.plan.num_pilots == 1024
     assert_covers(run.expectation(lambda x: x[0]), mean, 0.1)
 
