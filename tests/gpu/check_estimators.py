@@ -58,7 +58,8 @@ ESTIMATORS = {
     "importance": (importance, 0, 600, 1000 * MB),
     "average": (slope, 0, 100, 200 * MB),
     "diagnostics": (mixing, 0, 600, 1500 * MB),
-    "smc": (lambda k: read(jaxmc.smc(k, normal, proposal(), num_particles=2**20).log_normalizer), 60, 2500, 500 * MB),
+    # most of its memory is for the 16 modes that there is room for, which are evaluated at once
+    "smc": (lambda k: read(jaxmc.smc(k, normal, proposal(), num_particles=2**20).log_normalizer), 60, 2500, 900 * MB),
     "fit_proposal": (lambda k: jaxmc.fit_proposal(k, normal, jnp.zeros(3)).base, 2000, 30_000, 10 * MB),
 }
 
