@@ -136,7 +136,7 @@ def all_per_chain(mask: jax.Array) -> jax.Array:
 
 def finite_chains(tree: PyTree) -> jax.Array:
     """Which chains have only finite values."""
-    finite = [all_per_chain(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree) if not is_key(leaf)]
+    finite = [all_per_chain(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
     return jnp.stack(finite).all(0) if finite else jnp.ones(count_chains(tree), bool)
 
 

@@ -1,6 +1,7 @@
 """What the distributions share: broadcasting, validation, and `sample` in terms of a bulk draw."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -117,7 +118,7 @@ def as_floats(*values: Any) -> list[jax.Array]:
 
 
 def positive(*values: jax.Array) -> jax.Array:
-    return jnp.stack([(value > 0) & jnp.isfinite(value) for value in values]).all(0)
+    return functools.reduce(jnp.logical_and, [(value > 0) & jnp.isfinite(value) for value in values])
 
 
 def supported(inside: jax.Array, x: jax.Array, safe: Any, density: Any) -> jax.Array:
