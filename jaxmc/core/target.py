@@ -111,7 +111,15 @@ class Target:
             self, space=space, embed=outer(self.embed), local=outer(self.local), context=(self.context, rest), heat=heat
         )
 
-    def at(self, space: Space, array: jax.Array, index: Any, cache: PyTree, local: Any, tapes: int | None) -> "Target":
+    def at(
+        self,
+        space: Space,
+        array: jax.Array,
+        index: Any,
+        cache: PyTree = None,
+        local: Any = None,
+        tapes: int | None = None,
+    ) -> "Target":
         """The conditional of `array[index]`. If given, `local(position, index, value)` takes the joint's place.
 
         `tapes` is as in `Tiling`, for `local`.
