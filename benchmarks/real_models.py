@@ -9,7 +9,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 
 from benchmarks import posteriors
 from benchmarks.posteriors import Posterior, normal, student
@@ -73,7 +72,9 @@ def item_response(folder):
 
     def logdensity(p):
         prior = sum(student(p[name], 1, 0, 2) for name in scales) + normal(p["mu_b"], 0, 5.0)
-        prior += normal(p["theta"], 0, p["s_theta"]) + log_normal(p["a"], p["s_a"]) + normal(p["b"], p["mu_b"], p["s_b"])
+        prior += (
+            normal(p["theta"], 0, p["s_theta"]) + log_normal(p["a"], p["s_a"]) + normal(p["b"], p["mu_b"], p["s_b"])
+        )
         return prior + bernoulli(y, logits(p))
 
     def sites(sample, dist):
@@ -144,25 +145,23 @@ def latent_gp(_=None, size=30):
 
 
 def counts(_=None, rows=20_000, groups=300, size=6):
-    """A negative-binomial regression, with a centred intercept for each of many groups of unequal size."""
+    """A Poisson regression, with a centred intercept for each of many groups of unequal size."""
     rng = np.random.default_rng(1)
     x, group = rng.standard_normal((rows, size), np.float32), rng.choice(groups, rows, p=rng.dirichlet(np.ones(groups)))
     rates = np.exp(x @ rng.normal(0, 0.2, size) + rng.normal(1, 0.5, groups)[group])
-    y = rng.poisson(rates * rng.gamma(4, 1 / 4, rows)).astype(np.float32)
+    y = rng.poisson(rates).astype(np.float32)
 
     def logdensity(p):
-        prior = normal(p["beta"], 0, 1.0) + normal(p["mu"], 0, 2.0) + normal(p["tau"], 0, 1.0) - p["shape"] / 10
-        r, logits = p["shape"], x @ p["beta"] + p["a"][group] - jnp.log(p["shape"])
-        terms = gammaln(y + r) - gammaln(r) + y * logits - (y + r) * jax.nn.softplus(logits)
-        return prior + normal(p["a"], p["mu"], p["tau"]) + terms.sum()
+        prior = normal(p["beta"], 0, 1.0) + normal(p["mu"], 0, 2.0) + normal(p["tau"], 0, 1.0)
+        log_rates = x @ p["beta"] + p["a"][group]
+        return prior + normal(p["a"], p["mu"], p["tau"]) + jnp.sum(y * log_rates - jnp.exp(log_rates))
 
     def sites(sample, dist):
         mu, tau = sample("mu", dist.Normal(0, 2)), sample("tau", dist.HalfNormal(1))
         a, beta = sample("a", dist.Normal(mu, tau).expand([groups])), sample("beta", dist.Normal().expand([size]))
-        shape = sample("shape", dist.Exponential(0.1))
-        sample("y", dist.NegativeBinomial2(jnp.exp(x @ beta + a[group]), shape), obs=y)
+        sample("y", dist.Poisson(jnp.exp(x @ beta + a[group])), obs=y)
 
-    return real(logdensity, sites, {"a": groups, "beta": size, "mu": ()}, ("tau", "shape"))
+    return real(logdensity, sites, {"a": groups, "beta": size, "mu": ()}, ("tau",))
 
 
 def wide(_=None, rows=1_500, size=400, factors=6):

@@ -20,7 +20,7 @@ from jaxmc._backend.tables import Value, with_chains
 
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
-_RULES = {"dynamic_slice": tables.dynamic_slice}
+_RULES = {"dynamic_slice": tables.dynamic_slice, "gather": tables.gather}
 _RULES |= dict.fromkeys(
     ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), tables.scatter
 )

@@ -15,6 +15,14 @@ WORTH_A_LOOP = 2**12  # elements: for fewer, starting and compiling another loop
 _LATTICE = 256  # sites, from which summing the rows first is faster
 
 
+_ALL_FUSED = jax.make_user_context(default_value=False)
+
+
+def all_fused() -> Any:
+    """A context in which `unfused` is a plain call, for code that is to be rearranged."""
+    return _ALL_FUSED(True)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def unfused(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) -> jax.Array:
     """`fn(*sizes, *args)`, in a loop of its own on a CPU, and fused with what reads it anywhere else.
@@ -22,7 +30,7 @@ def unfused(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) ->
     A core overlaps the iterations of a short loop, but one long chain of dependent operations leaves it mostly idle.
     The CPU compiler drops an `optimization_barrier` before it fuses, but it respects a call that may not be inlined.
     """
-    if is_plain():
+    if is_plain() or _ALL_FUSED.value:
         return fn(*sizes, *args)
     call = jax.jit(functools.partial(fn, *sizes))
     return jax.lax.platform_dependent(

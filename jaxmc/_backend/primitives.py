@@ -39,3 +39,6 @@ THREAD_SAFE = {
 
 # These are pure, and give the same values whichever of their operands have a chain axis.
 INTERPRETABLE = THREAD_SAFE - {"custom_vmap_call"} | {"fft"}
+
+# Each entry of their result is made from the same entry of each operand, or from its only one along an axis.
+ELEMENTWISE = frozenset(_ARITHMETIC.split())

@@ -13,6 +13,7 @@ from jax.extend import core
 
 from jaxmc._backend import jaxprs, literals, terms
 from jaxmc._backend.batching import Value, evaluate_for_chains, with_chains
+from jaxmc._backend.cost import Cost
 from jaxmc._backend.fingerprint import describe, fingerprint, has_own_rules
 from jaxmc._backend.overflow import Bound, may_overflow
 from jaxmc._backend.primitives import INTERPRETABLE
@@ -126,6 +127,11 @@ class Program:
 def tape_of(program: Program, num_data: int, of_data: bool) -> int:
     """As `tape_bytes`. A function is traced anew at each call, and measured only at the first."""
     return tape_bytes(program.jaxpr, num_data, of_data)
+
+
+@functools.lru_cache(maxsize=128)
+def cost_of(program: Program, num_data: int) -> Cost:
+    return Cost.of(program.jaxpr.jaxpr, num_data)
 
 
 def _with_values_for_refs(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:

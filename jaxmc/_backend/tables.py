@@ -42,6 +42,16 @@ def dynamic_slice(eqn: core.JaxprEqn, operands: Sequence[Value], num_chains: int
     return lax.dynamic_slice_in_dim(rows, first, math.prod(sizes), allow_negative_indices=False).reshape(*sizes, -1)
 
 
+def gather(eqn: core.JaxprEqn, operands: Sequence[Value], num_chains: int) -> jax.Array | None:
+    """`effects[group]`, where the groups are data. A look-up copies a row of chains, and its derivative adds one."""
+    (array, _), (indices, own) = operands
+    if own:
+        return None
+    numbers, sizes = eqn.params["dimension_numbers"], (*eqn.params["slice_sizes"], num_chains)
+    numbers = numbers._replace(offset_dims=(*numbers.offset_dims, eqn.outvars[0].aval.ndim))
+    return eqn.primitive.bind(array, indices, **eqn.params | {"dimension_numbers": numbers, "slice_sizes": sizes})
+
+
 def scatter(eqn: core.JaxprEqn, operands: Sequence[Value], num_chains: int) -> jax.Array | None:
     """`x.at[i, j].add(y)` and its kin."""
     numbers, (indices, own) = eqn.params["dimension_numbers"], operands[1]

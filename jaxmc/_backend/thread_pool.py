@@ -4,18 +4,20 @@ XLA would spread each small operation of each step over the cores, and spend muc
 in one core's cache instead. Between calls the chains are NumPy arrays, which each thread updates in its own columns.
 """
 
+import contextlib
 import dataclasses
 import math
 import queue
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmc._backend.compiled import compiled
+from jaxmc._backend.compiled import Compiled, compiled
 from jaxmc._backend.jaxprs import primitives
+from jaxmc._backend.machine import count_cores
 from jaxmc._backend.primitives import THREAD_SAFE
 from jaxmc._backend.switch import is_plain
 
@@ -45,6 +47,29 @@ def parallel_map(fn: Callable[[Any], Any], items: Iterable[Any], threads: int | 
         return list(map(fn, items))
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(fn, items))
+
+
+@contextlib.contextmanager
+def on_threads(
+    fn: Compiled[..., Any], shared: tuple[Any, ...], example: tuple[Any, ...], threads: int
+) -> Iterator[Callable[[list[Any]], list[Any]]]:
+    """A function that gives `fn(*shared, *args)` in NumPy, for each of a list of `args` that are like the `example`.
+
+    They are worked out at once if that is known to be safe.
+    """
+    first = *shared, *example
+    traced = dataclasses.replace(fn, one_core=threads >= count_cores()).jitted(*first).trace(*first)
+    program, x64 = traced.lower().compile(), jax.config.jax_enable_x64  # JAX's settings belong to a thread
+
+    def call(args: Any) -> Any:
+        with jax.enable_x64(x64):
+            return jax.tree.map(np.asarray, program(*shared, *args))
+
+    if threads == 1 or not primitives(traced.jaxpr.jaxpr) <= THREAD_SAFE:
+        yield lambda items: list(map(call, items))
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        yield lambda items: list(pool.map(call, items))
 
 
 class ThreadPool:

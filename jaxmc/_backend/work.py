@@ -13,7 +13,7 @@ from jaxmc._backend.jaxprs import inner_jaxprs
 # about 10^13 of them a second.
 _TURN, _OPERATION, _ELEMENT = 1e-5, 5e-8, 1e-13
 OPEN_TURNS = 8  # of a loop whose length is data
-_FACTORISATIONS = frozenset({"cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"})
+FACTORISATIONS = frozenset({"cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"})
 
 
 class Work(NamedTuple):
@@ -40,10 +40,10 @@ def _of_equation(eqn: core.JaxprEqn) -> Work:
     sizes = [math.prod(getattr(var.aval, "shape", ())) for var in (*eqn.invars, *eqn.outvars)]
     touches_little = name.startswith(("dynamic", "gather", "scatter"))
     elements = (min if touches_little else max)(sizes, default=0)
-    return Work(_OPERATION + _ELEMENT * max(elements, _multiplications(eqn)), 1)
+    return Work(_OPERATION + _ELEMENT * max(elements, multiplications(eqn)), 1)
 
 
-def _multiplications(eqn: core.JaxprEqn) -> int:
+def multiplications(eqn: core.JaxprEqn) -> int:
     """Of the operations that make many for each element of their result."""
     shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
     name = eqn.primitive.name
@@ -51,7 +51,7 @@ def _multiplications(eqn: core.JaxprEqn) -> int:
         each = math.prod(shapes[0][axis] for axis in eqn.params["dimension_numbers"][0][0])
     elif name == "conv_general_dilated":
         each = math.prod(shapes[1]) // shapes[1][eqn.params["dimension_numbers"].rhs_spec[0]]
-    elif name in _FACTORISATIONS:
+    elif name in FACTORISATIONS:
         return math.prod(shapes[-1]) * shapes[0][-1]
     else:
         return 0

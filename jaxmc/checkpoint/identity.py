@@ -36,7 +36,8 @@ from jaxmc.kernels.stacked import Stacked, is_tunable
 _OUTLINED = "name", "fixed", "num_steps", "max_depth", "packed_classes"
 _SETTINGS = "kernel's settings"  # the text that files from 0.4.0 lack
 _NEARBY = "probe nearby"  # an array that they lack
-PILOTS = "pilots"  # another. It is not compared: the call that picks a run up takes it from there.
+# Others, with what they were then. These are not compared: the call that picks a run up takes them from the file.
+CHOICES = {"pilots": 0, "default chains": 1024, "rank": 0}
 _STEPS = 0.0, 0.03, -0.1, 0.3  # from the first start, relative to it: small enough to stay inside most supports
 
 
@@ -46,7 +47,7 @@ class Call:
 
     sizes: dict[str, Any]  # num_chains, thin and the like, by name
     padded_chains: int
-    num_pilots: int
+    choices: dict[str, int]
     key_bits: jax.Array
     args: Any
     init: Any
@@ -77,9 +78,7 @@ def identify(call: Call) -> Arrays:
     code = _digest(traces + [_bytecode(f.__code__) for f in _static_fields(call.kernel) if inspect.isfunction(f)])
     texts = {f"exact/{name}": text for name, text in exact.items()} | {"software": _software(), "trace": code}
     probes = {"probe": call.probe, _NEARBY: _values_nearby(call.model, call.kernel, call.init)}
-    return (
-        {name: np.array(text) for name, text in texts.items()} | to_host(probes) | {PILOTS: np.array(call.num_pilots)}
-    )
+    return {name: np.array(value) for name, value in (texts | call.choices).items()} | to_host(probes)
 
 
 @compiled(quick=True)

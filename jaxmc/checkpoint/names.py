@@ -55,7 +55,7 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Jumping": _same("modes"),
     "JumpingHamiltonian": _same("scales"),
     "JumpingTempering": _same("unseen"),
-    "Modes": _same("centres", "factors", "inverses", "log_masses", "count", "periods"),
+    "Modes": _same("centres", "factors", "inverses", "log_masses", "count", "periods", "low_rank"),
     "Cycle": _same("kernels"),
     "Mixture": _same("weights"),
     "ParallelTempering": _same("betas", "reference"),
@@ -67,11 +67,12 @@ _FIELDS: dict[str, dict[str, str]] = {
     "HMCWarmup": {"lengths": ".reach"} | _same("misfit"),
     "TrajectoryTuner": _same("direction", "variance", "share", "rough"),
     "Tuner": _same("searching", "scatter") | {"steps_since_fit": ".since", "local_scale": ".room"},
-    "Scatter": _same("squares", "count"),
+    "Scatter": _same("squares", "count", "recent"),
     "Latents": _same("centre", "sd", "half_width", "levels", "found"),
     "Usage": _same("depth", "data", "diagonal"),
     "Level": _same("members", "parents", "precision", "gradient", "floor"),
-    "Metric": _same("factor"),
+    "Metric": _same("factor", "low_rank"),
+    "LowRank": _same("directions", "stretches"),
 }
 _EVENTS = {
     "_wall": "wall",

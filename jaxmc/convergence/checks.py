@@ -18,6 +18,7 @@ from jaxmc.convergence.evidence import (
     Returns,
     Shifted,
     Tuning,
+    Yield,
 )
 from jaxmc.convergence.findings import Checks, Finding, Kind
 from jaxmc.core.layout import stack_rows
@@ -312,6 +313,15 @@ def too_short(mixing: Mixing) -> Finding | None:
     if mixing.shared_starts is not None:
         return None
     return Finding.of(mixing.monitor.counts.sum() < statistics.MIN_SPLIT_DRAWS)
+
+
+@check(
+    Yield,
+    "The least bulk ESS is {value:.0f}, short of min_ess. Under jit or vmap no more draws can be made, so raise "
+    "num_draws. A direct call stops if the chains do not mix, or if more draws would not fit in memory: use thin=.",
+)
+def min_ess(draws: Yield) -> Finding:
+    return Finding.of(draws.ess < draws.wanted, draws.ess)
 
 
 @check(Resumption, "The target has changed, and it takes 20 draws to see whether the chains have followed it.")

@@ -40,6 +40,13 @@ class Resumption:
     num_draws: int
 
 
+class Yield(NamedTuple):
+    """The least bulk ESS of the draws, and the `min_ess` that was asked for."""
+
+    ess: Any
+    wanted: float
+
+
 class Past(NamedTuple):
     """What came before a segment, in steps."""
 

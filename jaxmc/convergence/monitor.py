@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.core.circle import unwrap
 from jaxmc.core.layout import real_parts, stack_rows
 from jaxmc.core.space import Space
-from jaxmc.core.tree import PyTree, is_float, matmul, pytree
+from jaxmc.core.tree import PyTree, is_float, matmul, namespace, pytree
 from jaxmc.random.noise import Noise
 
 _POOLED = 8  # the rows of a larger discrete leaf
@@ -40,7 +40,7 @@ class Monitored:
         if not self.space.is_periodic:
             return None
         periods = self.space.periods_of([(i, shape) for i, shape, _ in self._blocks])
-        return jnp.append(periods, jnp.inf)
+        return namespace(periods).pad(periods, (0, 1), constant_values=np.inf)
 
     @property
     def floating(self) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.tree import PyTree, float_type, is_key
+from jaxmc.core.tree import PyTree, float_type, is_key, namespace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,4 +121,4 @@ def spans(shapes: Any) -> Iterator[slice]:
 
 
 def stack_rows(leaves: Sequence[jax.Array]) -> jax.Array:
-    return jnp.concatenate([leaf.reshape(-1, leaf.shape[-1]) for leaf in leaves])
+    return namespace(leaves).concatenate([leaf.reshape(-1, leaf.shape[-1]) for leaf in leaves])

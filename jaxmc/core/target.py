@@ -8,12 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc._backend.rows import in_row_tiles
 from jaxmc._backend.settings import callers_promotion
 from jaxmc.core.heat import Heat, tempered
 from jaxmc.core.space import Part, Space
 from jaxmc.core.tiles import SECOND_ORDER, Room, Tiling
 from jaxmc.core.traced import Traced, trace
-from jaxmc.core.tree import PyTree, float_type, pytree, static
+from jaxmc.core.tree import PyTree, count_chains, float_type, pytree, static
+
+# A trajectory evaluates the log-density apart from its gradients, once, if logarithms take this share of it. For less
+# time than this, it is not worth compiling twice.
+_DEAR_SHARE, _DEAR_SECONDS = 0.3, 1e-6
+_EACH_ENTRY = 4e-9  # seconds, for a leapfrog step and its share of the noise, the metric and the store
 
 
 @pytree
@@ -46,6 +52,9 @@ class Target:
     box: tuple[jax.Array, jax.Array] | None = None  # of coordinates, outside which it is zero and is never evaluated
     without_data: Callable[[PyTree], jax.Array] | None = None  # `joint`, less any sums over rows of data
     local: Callable[[PyTree, PyTree], jax.Array] | None = None  # of (value, context): the terms that involve the value
+    width: int = 0  # elements of the largest array that `joint` makes for one chain
+    has_dear_values: bool = False  # its gradient costs much less without them
+    skips_values: bool = False
 
     @property
     def heat_is_local(self) -> bool:
@@ -54,20 +63,15 @@ class Target:
 
     def logdensity(self, value: PyTree) -> jax.Array:
         """A number for each chain, from constrained values: -inf outside the constraints."""
-        return self.space.restrict(value, self.tiling.map(self._joint, value, self.context))
+        return self.space.restrict(value, self._map(self.tiling, self._joint, value))
 
     def free_logdensity(self, coordinates: jax.Array) -> jax.Array:
         """The log-density of unconstrained coordinates, Jacobian included."""
-        return self.tiling.map(self._free, coordinates, self.context)
+        return self._map(self.tiling, self._free, coordinates)
 
     def free_gradient(self, coordinates: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`free_logdensity` and its gradient."""
-
-        def both(coordinates: jax.Array, context: PyTree) -> tuple[jax.Array, jax.Array]:
-            value, pull = jax.vjp(lambda u: self._free(u, context), coordinates)
-            return value, pull(jnp.ones_like(value))[0]
-
-        return self.tiling.differentiated().map(both, coordinates, self.context)
+        """`free_logdensity`, or zero if it `skips_values`, and its gradient."""
+        return self._map(self.tiling.differentiated(), self._free_gradient, coordinates)
 
     def bare_gradient(self, coordinates: jax.Array, data: bool) -> jax.Array:
         """The gradient alone, in tiles that can be differentiated again. Without `data`, less any sums over rows."""
@@ -156,6 +160,15 @@ class Target:
 
         return dataclasses.replace(self, joint=joint, without_data=None, heat=heat)
 
+    def _map(self, tiling: Tiling, fn: Callable[[PyTree, PyTree], Any], value: PyTree) -> Any:
+        """`fn(value, context)`, in tiles of the chains, and within those of the rows of data."""
+        width = self.width if self.local is None else 0
+        return tiling.map(lambda *inputs: in_row_tiles(fn, width, count_chains(inputs), *inputs), value, self.context)
+
+    def _free_gradient(self, coordinates: jax.Array, context: PyTree) -> tuple[jax.Array, jax.Array]:
+        value, pull = jax.vjp(lambda u: self._free(u, context), coordinates)
+        return jnp.zeros_like(value) if self.skips_values else value, pull(jnp.ones_like(value))[0]
+
     def _reference(self, value: PyTree, context: PyTree) -> Any:
         assert self.heat is not None
         return self.heat.terms(self.space, value, lambda value: self.embed(value, context))
@@ -200,6 +213,11 @@ class Model:
         return 1 if self.density is None else self.density.width
 
     @property
+    def cost(self) -> float:
+        """A guess at the seconds that a CPU takes for one chain's gradient, and for the leapfrog step around it."""
+        return (0 if self.density is None else self.density.cost.gradient) + _EACH_ENTRY * self.space.layout.size
+
+    @property
     def has_data(self) -> bool:
         """Whether it makes arrays that are larger than the position, as a sum over rows of data does."""
         return self.width > self.space.layout.size
@@ -220,6 +238,8 @@ class Model:
             self.tiling,
             may_raise=density.program.may_raise,
             without_data=(lambda position: narrow().over_chains(position)) if self.has_data else None,
+            width=self.width,
+            has_dear_values=density.cost.logarithms > max(_DEAR_SHARE * density.cost.value, _DEAR_SECONDS),
         )
 
 

@@ -14,7 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc._backend.program import Program, tape_of
+from jaxmc._backend.cost import Cost
+from jaxmc._backend.program import Program, cost_of, tape_of
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.devices import to_host
 from jaxmc.core.snapshot import Snapshot
@@ -54,6 +55,10 @@ class Traced(Opaque):
     def tape(self) -> int:
         """The bytes that reverse mode keeps for one set of inputs."""
         return tape_of(self.program, len(self.constants) + len(self.args), False)
+
+    @property
+    def cost(self) -> Cost:
+        return cost_of(self.program, len(self.constants) + len(self.args))
 
     @property
     def full_tape(self) -> int:

@@ -170,9 +170,15 @@ def nan_where[T](broken: jax.Array, tree: T) -> T:
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """A matrix product at full precision: a GPU's default keeps ten bits."""
-    return jnp.matmul(a, b, precision="highest")
+    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
 
 
 def namespace(*trees: PyTree) -> Any:
     """NumPy if the trees hold no JAX array. Outside `jit`, JAX would compile each small operation on its own."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def mean_where(x: Any, chosen: Any, axis: int | None = None) -> Any:
+    """The mean of the `chosen` entries, or NaN if there are none, which NumPy's own mean would warn of."""
+    xp = namespace(x, chosen)
+    return xp.where(chosen, x, 0).sum(axis) / chosen.sum(axis).astype(x.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -23,12 +24,18 @@ def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[s
     from numpyro.distributions.transforms import biject_to
     from numpyro.infer import init_to_feasible, util
 
-    seeded = handlers.seed(model, 0)
-    sites = handlers.trace(handlers.substitute(seeded, substitute_fn=_continuous_only(init_to_feasible))).get_trace(
-        *args, **kwargs
-    )
-    latent = {name: site for name, site in sites.items() if _is_latent(site)}
-    if not latent:
+    def start() -> dict[str, jax.Array]:
+        feasible = handlers.substitute(handlers.seed(model, 0), substitute_fn=_continuous_only(init_to_feasible))
+        sites = handlers.trace(feasible).get_trace(*args, **kwargs)
+        return {
+            name: jnp.zeros(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"])))
+            for name, site in sites.items()
+            if _is_latent(site)
+        }
+
+    # Only traced: run eagerly, the model would compile each of its operations.
+    init = {name: np.zeros(like.shape, like.dtype) for name, like in jax.eval_shape(start).items()}
+    if not init:
         raise ValueError("The model has no latent sample sites.")
 
     def logdensity(position: dict[str, jax.Array]) -> jax.Array:
@@ -37,10 +44,6 @@ def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[s
     def record(position: dict[str, jax.Array]) -> dict[str, jax.Array]:
         return util.constrain_fn(model, args, kwargs, position, return_deterministic=True)
 
-    init = {
-        name: jnp.zeros(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"])))
-        for name, site in latent.items()
-    }
     return {"logdensity": logdensity, "init": init, "record": record}
 
 

@@ -20,7 +20,7 @@ from jaxmc.tuning.schedule import Phase
 from jaxmc.tuning.tuner import Differences, Tuner, adapt_step_size
 
 # The most dimensions in which a full covariance is learnt. Gradients tell far more about it than positions do.
-_DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
+DENSE_WITH_GRADIENTS, _DENSE_WITHOUT = 256, 64
 _DENSE_ANYWAY = 16  # in which it costs too little to do without, even where no correlation has been seen
 _MOST_SHORTENED, _SHORTEST = 1 / 3, 1 / 256  # the share of steps, and the least factor, which is uniform in its log
 UNSET = 0.0  # a length that `bind` is to fill in. None would be no leaf, so `retune` would change the structure.
@@ -93,8 +93,9 @@ class Adaptive(Kernel):
         if self.periods is None:
             return None
         factor = self.metric.factor
-        return jnp.min(
-            self.periods / (jnp.linalg.norm(factor, axis=-1) if factor.ndim > self.periods.ndim else factor), -1
+        xp = namespace(factor, self.periods)
+        return xp.min(
+            self.periods / (xp.linalg.norm(factor, axis=-1) if factor.ndim > self.periods.ndim else factor), -1
         )
 
     def evaluate(self, target: Target, coordinates: jax.Array) -> Point:
@@ -146,9 +147,11 @@ class Adaptive(Kernel):
         return Traits(mixing_steps=25 + 8 * min(size, 100), num_pilots=min(max(8 * size, 64), 512), tunes=True)
 
     def begin_tuning(self, num_chains: int) -> Kernel:
-        metric, limit = self.metric, _DENSE_WITH_GRADIENTS if self.uses_gradient else _DENSE_WITHOUT
+        metric, limit = self.metric, DENSE_WITH_GRADIENTS if self.uses_gradient else _DENSE_WITHOUT
         if self.latents is not None and self.latents.known is not None and self.latents.known.diagonal:
             limit = _DENSE_ANYWAY
+        if limit == _DENSE_ANYWAY and metric.low_rank is not None:
+            metric = Metric(metric.factor)
         if not metric.dense and "metric" not in self.fixed and 1 < self.dimension <= limit:
             metric = Metric(jnp.diag(metric.factor))
         step_size = jnp.broadcast_to(self.step_size, num_chains)
@@ -167,18 +170,17 @@ class Adaptive(Kernel):
         """`update`, for a warm-up that has its own use for the `differences`, which are costly."""
         assert self.tuner is not None
         step_size, metric = self.step_size, self.metric
+        xp = namespace(step_size)
         tuner = self.tuner.observe(step_size, metric, info.evidence.gradient, differences, phase)
         if "step_size" not in self.fixed:
-            counted = ~info.events.get("_wall", jnp.zeros(len(step_size), bool))  # a wall says nothing of the step size
+            counted = ~info.events.get("_wall", xp.zeros(len(step_size), bool))  # a wall says nothing of the step size
             step_size = adapt_step_size(step_size, info.acceptance_probability, counted, self.goal(), phase)
         if "metric" not in self.fixed:
             tuner, step_size, metric = tuner.refit(step_size, metric, phase)
         if "step_size" not in self.fixed and (longest := self._with(metric=metric).longest_step()) is not None:
-            step_size = jnp.minimum(step_size, longest)
+            step_size = xp.minimum(step_size, longest)
         if (blocked := self.blocked) is not None:
-            blocked = jnp.where(
-                phase.searching, 0, 0.9 * blocked + 0.1 * self.had_no_chance(info).mean(dtype="float32")
-            )
+            blocked = xp.where(phase.searching, 0, 0.9 * blocked + 0.1 * self.had_no_chance(info).mean(dtype="float32"))
         return self._with(step_size=step_size, metric=metric, tuner=tuner, blocked=blocked)
 
     def freeze(self) -> Self:

@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc.core.target import Target
-from jaxmc.core.tree import pytree
+from jaxmc.core.tree import namespace, pytree
 from jaxmc.kernels.adaptive import Point, Warmup
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
@@ -47,8 +48,15 @@ class HMCWarmup(Warmup):
             target = dataclasses.replace(target, box=(low - margin, high + margin))
         return kernel.integrate(noise, target, state, step, wanted, substeps)
 
+    def for_moving(self, pilots: slice) -> Self:
+        """With only what `advance` needs for those `pilots`."""
+        kernel, tuner = self.kernel, self.kernel.tuner
+        bare = dataclasses.replace(tuner, scatter=None, steps_since_fit=None, local_scale=None, inverse=None)
+        return self._with(kernel=kernel._with(step_size=kernel.step_size[pilots], tuner=bare), lengths=None)
+
     def update(self, info: Info, phase: Phase) -> Self:
         point, events = info.evidence, info.events
+        xp = namespace(point)
         differences, count = self.kernel.differences(point, phase)
         kernel = self.kernel.update_from(info, (differences, count), phase)
         lengths = self.lengths.update(
@@ -57,12 +65,12 @@ class HMCWarmup(Warmup):
         if "trajectory_length" not in kernel.fixed:
             kernel = kernel._with(trajectory_length=lengths.length)
         if self._chooses_steps:  # a step longer than the longest trajectory would never be tried
-            longest = jnp.where(phase.searching, jnp.inf, 1.5 * kernel.trajectory_length)
-            kernel = kernel._with(step_size=jnp.minimum(kernel.step_size, longest))
+            longest = xp.where(phase.searching, np.inf, 1.5 * kernel.trajectory_length)
+            kernel = kernel._with(step_size=xp.minimum(kernel.step_size, longest))
         if kernel.latents is None:
             return self._with(kernel=kernel, lengths=lengths)
         parents = kernel.latents.levels.parents.any(0)
-        worst = jnp.max(misfit(point.coordinates, point.gradient), where=parents, initial=0)
+        worst = xp.max(misfit(point.coordinates, point.gradient), where=parents, initial=0)
         return self._with(kernel=kernel, lengths=lengths, misfit=worst)
 
     def freeze(self) -> Kernel:

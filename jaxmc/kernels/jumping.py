@@ -194,7 +194,8 @@ class _ByMode:
         return self.modes.by_label(self.labels, lambda k: self._of(k).force(gradient))
 
     def _of(self, k: Any) -> Metric:
-        return Metric(self.scales[k] * self.modes.factors[k])
+        metric = self.modes.metric(k)
+        return Metric(self.scales[k] * metric.factor, metric.low_rank)
 
 
 def may_jump(kernel: Kernel) -> bool:

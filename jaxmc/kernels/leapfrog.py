@@ -1,5 +1,6 @@
 """Hamiltonian dynamics in the whitened frame, for the gradient kernels."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -61,9 +62,16 @@ class Hamiltonian(Adaptive):
         return PhasePoint(point, momentum + step / 2 * force, force)
 
     def trajectory(self, noise: Noise, target: Target, state: Point, step: jax.Array, count: Any) -> tuple[Point, Info]:
-        """Propose the end of `count` leapfrog steps, and accept it by its energy error."""
-        start = self.draw_momentum(noise, target, state)
-        end = jax.lax.fori_loop(0, count, lambda _, particle: self.leapfrog(target, particle, step), start)
+        """Propose the end of `count` leapfrog steps, and accept it by its energy error.
+
+        Only the end's log-density is needed, so if that is dear, the steps do without.
+        """
+        apart = target.has_dear_values and target.local is None and not (isinstance(count, int) and count == 1)
+        start, inner = self.draw_momentum(noise, target, state), dataclasses.replace(target, skips_values=apart)
+        end = jax.lax.fori_loop(0, count, lambda _, particle: self.leapfrog(inner, particle, step), start)
+        if apart:  # the point has only the Jacobian of any latents
+            logdensity = end.point.logdensity + target.free_logdensity(end.point.free)
+            end = dataclasses.replace(end, point=dataclasses.replace(end.point, logdensity=logdensity))
         point, info = accept(noise, state, end.point, end.point.logdensity, -end.energy_above(start))
         return self.reporting(point, info.with_events(**end.failures(start)))
 

@@ -16,6 +16,7 @@ from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import has_chain_axis, is_key
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc.draw_buffer import HostDraws, buffer_shape
+from jaxmc.mcmc.host_tuning import count_threads
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment, advance, allocate
 from jaxmc.mcmc.storage import DrawBuffer
@@ -99,7 +100,12 @@ def choose_blocks(job: Job) -> Blocks:
     affordable = min(_IN_FLIGHT // (job.model.width * min(largest, tile)), memory_bytes() / max(2 * tapes, 1))
     # XLA hands each call to a thread of its own and back. A second thread for each core works through those gaps.
     plenty = cores > 1 and min(chains * entries / _SECOND_THREAD, chains / (2 * _GOOD_BLOCK)) >= cores
-    threads = max(min(2 * cores if plenty else cores, chains // _MIN_BLOCK, int(affordable)), 1)
+    threads = max(
+        min(
+            2 * cores if plenty else cores, max(chains // _MIN_BLOCK, count_threads(job.model, chains)), int(affordable)
+        ),
+        1,
+    )
     # As many blocks for each thread, of whole vectors and whole ensembles. Each half of these has whole quartets.
     count, ensemble = math.ceil(chains / (largest * threads)) * threads, job.plan.ensemble_size
     unit = math.lcm(vector_multiple(chains / count), ensemble * QUARTET // math.gcd(QUARTET, ensemble // 2, ensemble))

@@ -9,7 +9,7 @@ import jax
 from jaxmc._backend.compiled import compiled
 from jaxmc.checkpoint.archive import Archive
 from jaxmc.checkpoint.checkpoint import Checkpoint, writes
-from jaxmc.checkpoint.identity import PILOTS, Call
+from jaxmc.checkpoint.identity import CHOICES, Call
 from jaxmc.core.layout import stack_rows
 from jaxmc.core.tree import PyTree, take_chains
 from jaxmc.kernels.base import Kernel
@@ -18,11 +18,12 @@ from jaxmc.mcmc.init import Starts
 from jaxmc.mcmc.job import Job
 
 
-def saved_pilots(path: Any) -> int | None:
-    """How many pilots a saved run began with, which it must keep on any platform. Older runs asked for none."""
+def saved_choices(path: Any) -> dict[str, int]:
+    """What a saved run chose by its model's cost and its platform. It keeps those anywhere, and in any version."""
     if path is None or "identity" not in (archive := Archive(path)).names():
-        return None
-    return int(archive.read("identity").get(PILOTS, 0))
+        return {}
+    identity = archive.read("identity")
+    return {name: int(identity.get(name, before)) for name, before in CHOICES.items()}
 
 
 @contextlib.contextmanager
@@ -35,11 +36,13 @@ def checkpointing(path: Any, driver: Driver) -> Iterator[Callable[..., None]]:
         raise ValueError("checkpoint writes a file, so it cannot be used inside jit or vmap.")
     archive, job = Archive(path), driver.job
 
-    def attach(kernel: Kernel, starts: Starts, value: PyTree, args: Any, sizes: dict[str, Any]) -> None:
+    def attach(
+        kernel: Kernel, starts: Starts, value: PyTree, args: Any, sizes: dict[str, Any], choices: dict[str, int]
+    ) -> None:
         call = Call(
             sizes=sizes,
             padded_chains=job.plan.padded_chains,
-            num_pilots=job.plan.num_pilots,
+            choices=choices,
             key_bits=driver.key_bits,
             args=args,
             init=starts.source,

@@ -38,8 +38,20 @@ class HostDraws:
     """A `(chain, draw, entry)` NumPy array for each dtype. NumPy asks for huge pages, which XLA does not."""
 
     def __init__(self, job: Job, num_draws: int) -> None:
-        self._mesh, sizes = job.plan.mesh, job.pack_sizes
+        self._mesh, self._cold, sizes = job.plan.mesh, len(job.layout.packs), job.pack_sizes
         self.packs = [aligned_empty((job.plan.padded_chains, num_draws, size), dtype) for dtype, size in sizes]
+
+    @property
+    def cold(self) -> list[np.ndarray]:
+        """The packs but for those of any hot rungs."""
+        return self.packs[: self._cold]
+
+    def lengthen(self, num_draws: int) -> None:
+        """The list of packs stays the same object, since a checkpoint holds it."""
+        for i, old in enumerate(self.packs):
+            if num_draws > old.shape[1]:
+                self.packs[i] = aligned_empty((len(old), num_draws, old.shape[2]), old.dtype)
+                self.packs[i][:, : old.shape[1]] = old
 
     @staticmethod
     def spans(segment: Segment, until: int, buffer: DrawBuffer) -> Iterator[tuple[int, int]]:

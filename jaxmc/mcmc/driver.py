@@ -16,7 +16,8 @@ from jaxmc.core.latents import Latents
 from jaxmc.core.tree import PyTree, only_if, where
 from jaxmc.kernels.adaptive import Warmup
 from jaxmc.kernels.base import Kernel
-from jaxmc.mcmc import loop, populations, standardize, tempered, warmup
+from jaxmc.kernels.hmc_warmup import HMCWarmup
+from jaxmc.mcmc import host_tuning, loop, populations, standardize, tempered, warmup
 from jaxmc.mcmc.blocks import OneBlock, advance_blocks, in_blocks
 from jaxmc.mcmc.cases import cases
 from jaxmc.mcmc.draw_buffer import HostDraws, advance_and_gather, buffer_shape
@@ -25,11 +26,13 @@ from jaxmc.mcmc.fixed_chunks import FixedChunks
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.progress import Pacer
+from jaxmc.mcmc.size import Goal
 from jaxmc.mcmc.survey import survey
 from jaxmc.mcmc.warmup import Pilots, Weighed
 
 Packs = tuple[jax.Array, ...] | None  # of the draws, unless only moments are kept
 _NEVER = np.int32(2**30)
+_USUAL_BURN_IN = 12  # steps
 _MANY_BLOCKS = 50  # for one thread, beyond which chunks last longer, since each visit to a block costs a copy of it
 
 
@@ -49,6 +52,7 @@ class TracedDriver:
     key_bits: jax.Array
     num_draws: int
     execution: Execution
+    goal: Goal | None
 
     def tune(self, kernel: Any, pilots: Pilots, times: Any, may: Extras) -> tuple[Pilots, Weighed | None]:
         """The tuned pilots, and what takes their place if modes were weighed. The `kernel` is the untuned one."""
@@ -142,8 +146,10 @@ class HostDriver:
 
     job: Job
     key_bits: jax.Array
-    num_draws: int
+    num_draws: int  # which grows until the `goal` is met
+    thin: int
     execution: Execution
+    goal: Goal | None
     pacer: Pacer
     checkpoint: Checkpoint | None = None
 
@@ -171,7 +177,7 @@ class HostDriver:
             return self._restore("modes", jax.eval_shape(example, pilots))
         if not may.jump:
             weighed = tempered.weigh(job, pilots, may.search_from, key_bits)
-        elif (surveyed := survey(job, pilots)).unfinished:
+        elif (surveyed := survey(job, pilots, self._in_numpy(pilots))).unfinished:
             found, sent, more = populations.add(job, populations.begin(job, pilots, surveyed), pilots, np.True_, times)
             while more:
                 found, sent, more = populations.add(
@@ -247,11 +253,12 @@ class HostDriver:
         return chains
 
     def draw(self, chains: Chains, segment: Segment) -> tuple[Chains, Packs]:
-        draws = HostDraws(self.job, self.num_draws) if self._draws_on_host and not self.job.streaming else None
         segment = self._restore("clock", segment)
+        self.num_draws = int(segment.draws)
+        draws = HostDraws(self.job, self.num_draws) if self._draws_on_host and not self.job.streaming else None
         if draws is not None and self.checkpoint is not None:
             self.checkpoint.track_draws(draws.packs, segment.kept)
-        while segment.step < segment.length:
+        while (segment := self._extended(segment, draws)).step < segment.length:
             chains, segment = self._chunk("sampling", chains, segment, draws)
             saved, last = dataclasses.replace(chains, moments=None), bool(segment.step == segment.length)
             self._save(last, segment.kept, chains=saved, clock=segment, moments=chains.moments)
@@ -260,21 +267,35 @@ class HostDriver:
             return chains, None
         return chains, blocks.buffer.by_chain(self.execution.mesh) if draws is None else draws.gathered()
 
+    def _extended(self, segment: Segment, draws: HostDraws | None) -> Segment:
+        """A `segment` that has ended short of the goal is made longer, and so are its `draws`."""
+        if self.goal is None or draws is None or segment.step < segment.length:
+            return segment
+        self.num_draws = self.goal.draws_needed(draws.cold)
+        draws.lengthen(self.num_draws)
+        return dataclasses.replace(segment, draws=np.int32(self.num_draws))
+
     @property
     def _draws_on_host(self) -> bool:
         """Otherwise one buffer on the device holds them all."""
-        return self.execution.one_cpu or self.checkpoint is not None
+        return self.execution.one_cpu or self.checkpoint is not None or self.goal is not None
+
+    def _steps_left(self, burn_in: int) -> int:
+        """Of all the chains, if the burn-in takes so many more."""
+        return burn_in + self.num_draws * self.thin
+
+    def _in_numpy(self, pilots: Pilots) -> bool:
+        return isinstance(pilots.kernel, HMCWarmup) and host_tuning.suits(self.job, self.execution)
 
     def _tune(self, part: str | None, pilots: Any, until: Any, refine: Any) -> Any:
         """Tune in chunks, saving the pilots as that `part` of the checkpoint, if there is one."""
-        step = int(pilots.schedule.step)
+        step, tune = int(pilots.schedule.step), host_tuning.tune if self._in_numpy(pilots) else warmup.tune
         while to_host(pilots.schedule).goes_on(until, refine):
             stop = np.int32(min(step + self.pacer.budget, until))
-            pilots = self.pacer.time(
-                "tuning", functools.partial(warmup.tune, self.job, pilots, self.key_bits, stop, refine)
-            )
+            pilots = self.pacer.time("tuning", functools.partial(tune, self.job, pilots, self.key_bits, stop, refine))
             before, step = step, int(pilots.schedule.step)
-            self.pacer.did(step - before, step, None)
+            later = self._steps_left(_USUAL_BURN_IN) * self.job.plan.padded_chains // self.job.plan.num_pilots
+            self.pacer.did(step - before, step, None, to_host(pilots.schedule).least_left() + later)
             if part is not None:
                 self._save(**{part: pilots})
         if part is not None:
@@ -291,7 +312,8 @@ class HostDriver:
             advance = functools.partial(advance_blocks, self._blocks)
         chains = self.pacer.time(stage, functools.partial(advance, chains, segment, until, draws))
         done, total = (until, int(segment.length)) if segment.stream == loop.DRAWS else (segment.origin + until, None)
-        self.pacer.did(int(until - segment.step), int(done), total)
+        left = int(segment.length) - until
+        self.pacer.did(int(until - segment.step), int(done), total, left if total else self._steps_left(left))
         return chains, segment.at(np.int32(until))
 
     def _restore[T](self, name: str, fresh: T) -> T:
@@ -311,11 +333,17 @@ Driver = TracedDriver | HostDriver
 
 @contextlib.contextmanager
 def driving(
-    job: Job, key_bits: jax.Array, num_draws: int, execution: Execution, progress: bool | None
+    job: Job,
+    key_bits: jax.Array,
+    num_draws: int,
+    thin: int,
+    execution: Execution,
+    progress: bool | None,
+    goal: Goal | None = None,
 ) -> Iterator[Driver]:
     if execution.traced:
-        yield TracedDriver(job, key_bits, num_draws, execution)
+        yield TracedDriver(job, key_bits, num_draws, execution, goal)
     else:
         there = contextlib.nullcontext() if execution.device is None else jax.default_device(execution.device)
         with there, contextlib.closing(Pacer(progress, execution.mesh)) as pacer:
-            yield HostDriver(job, key_bits, num_draws, execution, pacer)
+            yield HostDriver(job, key_bits, num_draws, thin, execution, goal, pacer)

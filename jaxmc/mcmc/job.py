@@ -18,6 +18,7 @@ from jaxmc.core.traced import Traced, functions
 from jaxmc.core.tree import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel, continuous_leaves, leaves_under
 
+_COSTLY = 5e-7  # seconds for a gradient, at which a default run takes about half a second
 _MIN_CLONES = 4  # of each pilot, to compare the variance between groups with that within them
 # What an accelerator can have for nothing: pilots; the elements in an array that it handles in the time of a launch,
 # going by an H100's bandwidth; and the pilots' coordinates, which a direct call also examines in NumPy.
@@ -118,6 +119,15 @@ class Job:
         """Whether even unoptimised code evaluates the model for that many chains in a few milliseconds."""
         loops = self.model.density is not None and self.model.density.program.has_loop
         return not loops and chains * max(self.model.width, 16 * self.model.space.layout.size) <= 2**19
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a run takes so long that some milliseconds for each stage, or a millisecond a step, do not matter."""
+        return self.model.cost >= _COSTLY
+
+    def is_slight(self, chains: int) -> bool:
+        """Whether unoptimised code that only reads the states of that many chains adds little to a run."""
+        return self.is_tiny(chains) or (self.is_costly and chains * self.model.space.layout.size <= 2**17)
 
     def output(self, value: PyTree) -> PyTree:
         return value if self.record is None else self.record.over_chains(value)

@@ -16,7 +16,6 @@ from jaxmc.mcmc import warmup
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.survey import Survey
 from jaxmc.mcmc.warmup import Pilots, Weighed
-from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.modes import MAX_MODES, NEGLIGIBLE, Modes
 from jaxmc.tuning.schedule import Schedule
 from jaxmc.tuning.summits import MAX_SUMMITS, height_gap
@@ -92,7 +91,7 @@ def _are_alike(old: Population, new: Population) -> jax.Array:
     bias, as a product of two halves' gaps, and is allowed four of its standard errors.
     """
     size, offsets = len(new.mode.centres), shortest(old.state.coordinates - new.state.coordinates, new.mode.periods)
-    first, second = (Metric(new.mode.inverses).displace(half).mean(-1) for half in (offsets[:, ::2], offsets[:, 1::2]))
+    first, second = (new.mode.standard(half).mean(-1) for half in (offsets[:, ::2], offsets[:, 1::2]))
     level = jnp.abs(old.centre[-1] - new.centre[-1]) < 1 + size**0.5 / 2
     return level & (jnp.sum(first * second) < 1.5 + 16 * size**0.5 / _KEPT)
 
@@ -108,8 +107,8 @@ def _covers(population: Population, points: Point) -> jax.Array:
 
     def measures(point: Point) -> jax.Array:
         x = unwrap(point.coordinates, mode.periods, mode.centres)
-        z = Metric(mode.inverses).displace(x - mode.centres[:, None])
-        misses = z + Metric(mode.factors).force(point.gradient)
+        z = mode.standard(x - mode.centres[:, None])
+        misses = z + mode.metric().force(point.gradient)
         entries = (x - own.mean(-1, keepdims=True)) / own.std(-1, keepdims=True)
         return jnp.stack([jnp.sum(z**2, 0), jnp.sum(misses**2, 0), jnp.max(entries**2, 0)])
 
@@ -150,7 +149,7 @@ def weigh(job: Job, found: Populations, first: Any, times: Any) -> Weighed:
     # All chains take equally many steps, as many as the hardest mode needs.
     hardest = jnp.argmax(costs[order])
     kernel = jax.tree.map(lambda x: x[hardest], kept.kernel)
-    kernel = kernel._with(metric=Metric(modes.factors[hardest]), latents=first.kernel.freeze().latents)
+    kernel = kernel._with(metric=modes.metric(hardest), latents=first.kernel.freeze().latents)
     number = jnp.arange(job.plan.num_pilots)
     state = jax.tree.map(lambda x: jnp.moveaxis(x[number % modes.count, ..., number % _KEPT], 0, -1), kept.state)
     unchanged = found.survey.whole & (total == 1) & (order[0] == 0)

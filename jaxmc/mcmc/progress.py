@@ -11,6 +11,7 @@ from jaxmc.core.devices import agreed
 _CHUNK = 1.0  # seconds: short enough for Ctrl-C, and long enough to hide the work between chunks
 _BAR_AFTER, _SAVE_EVERY = 2.0, 2.0  # seconds
 _SAVE_SHARE = 0.04  # the most of a run's time that saving may take
+_BAR, _COUNT = "{l_bar}{bar}| {n}/{total} steps [{elapsed}{postfix}]", "{desc}: {n} steps [{elapsed}{postfix}]"
 
 
 class Pacer:
@@ -21,7 +22,7 @@ class Pacer:
 
     def __init__(self, progress: bool | None, mesh: Any) -> None:
         self._progress, self._mesh = progress, mesh
-        self._stage, self._bar = "", None
+        self._stage, self._chunks, self._bar = "", 0, None
         self._began = self._saved = time.perf_counter()
         self._took = self._save_cost = 0.0
         self.budget = 8  # steps in the next chunk
@@ -31,14 +32,18 @@ class Pacer:
         """The result of `work`, which is one chunk."""
         if stage != self._stage:
             self.close()
-            self._stage = stage
+            self._stage, self._chunks = stage, 0
+        self._chunks += 1
         began = time.perf_counter()
         result = jax.block_until_ready(work())
         self._took = float(agreed(time.perf_counter() - began, self._mesh))
         return result
 
-    def did(self, steps: int, done: int, total: int | None) -> None:
-        """Note that the last chunk took that many `steps`, and set the next budget by it."""
+    def did(self, steps: int, done: int, total: int | None, left: int) -> None:
+        """Note that the last chunk took that many `steps`, and set the next budget by it.
+
+        The stage has `done` so many of its `total`, and the whole run has about as much `left` as so many such steps.
+        """
         affordable = self.patience * _CHUNK * max(steps, 1) / max(self._took, 1e-6)
         self.budget = int(min(max(affordable, self.budget / 2, 1), 2**30))
         waited = time.perf_counter() - self._began > _BAR_AFTER
@@ -47,9 +52,18 @@ class Pacer:
 
             disable = False if self._progress else None
             self._bar = tqdm(
-                desc=self._stage, total=total, initial=done, unit="step", disable=disable, leave=bool(self._progress)
+                desc=self._stage,
+                total=total,
+                initial=done,
+                disable=disable,
+                leave=bool(self._progress),
+                bar_format=_BAR if total else _COUNT,
             )
         if self._bar is not None:
+            self._bar.total = total
+            if self._chunks > 1:  # the first may include compiling
+                seconds = self._bar.format_interval(left * self._took / max(steps, 1))
+                self._bar.set_postfix_str(f"about {seconds} left", refresh=False)
             self._bar.update(done - self._bar.n)
 
     def save(self, write: Callable[[], None], now: bool = False) -> None:

@@ -14,10 +14,10 @@ from jaxmc._backend.settings import standard_numerics
 from jaxmc._backend.tracers import is_traced
 from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Past, Resumption
-from jaxmc.convergence.findings import Finding
+from jaxmc.convergence.findings import Finding, Kind
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.devices import to_host
-from jaxmc.core.errors import happened, warn, whole_number
+from jaxmc.core.errors import check_positive, happened, warn, whole_number
 from jaxmc.core.positions import make_space
 from jaxmc.core.precision import NUM_POINTS, Role, check_precision, check_range
 from jaxmc.core.probes import inputs_at
@@ -31,26 +31,27 @@ from jaxmc.kernels.faults import audit
 from jaxmc.kernels.hmc import hmc
 from jaxmc.kernels.jumping import may_jump, without_jumps
 from jaxmc.kernels.tempering import ParallelTempering
-from jaxmc.mcmc import ladder, warmup
+from jaxmc.mcmc import ladder, size, warmup
 from jaxmc.mcmc.burn_in import burn_in
-from jaxmc.mcmc.checkpointing import checkpointing, saved_pilots
+from jaxmc.mcmc.checkpointing import checkpointing, saved_choices
 from jaxmc.mcmc.cycles import look_for_cycles
 from jaxmc.mcmc.driver import Driver, Extras, driving
 from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.init import Starts
 from jaxmc.mcmc.job import Job, Plan, free_pilots, padded
 from jaxmc.mcmc.loop import Chains, Segment
+from jaxmc.mcmc.rank import metric_rank, trimmed, with_rank
 from jaxmc.mcmc.run import History, Run
 from jaxmc.mcmc.sharding import as_mesh
 from jaxmc.mcmc.standardize import may_standardize
-from jaxmc.mcmc.storage import Streaming, check_memory, device_memory, trace_record
+from jaxmc.mcmc.storage import Streaming, check_memory, device_memory, most_draws, trace_record
 from jaxmc.mcmc.tempered import may_search
 from jaxmc.mcmc.verdict import judge_draws
 from jaxmc.random.noise import seed
 
 
 class _Default(int):
-    """A default that `per_chain` may overrule."""
+    """A default that gives way to `per_chain`, and to the cost of the model."""
 
 
 class _Given(NamedTuple):
@@ -71,8 +72,9 @@ def sample(
     *,
     args: tuple[Any, ...] = (),
     constraints: PyTree = None,
-    num_chains: int = _Default(1024),
-    num_draws: int = 100,
+    num_chains: int = _Default(size.CHAINS),
+    num_draws: int = _Default(size.DRAWS),
+    min_ess: float | None = None,
     num_warmup: int | None = None,
     max_warmup: int | None = None,
     standardize: bool = True,
@@ -87,6 +89,10 @@ def sample(
     Args:
         init: one position, around which chains are dispersed; a function `key -> position`; or `per_chain(positions)`.
         constraints: a prefix of the position's tree, of members of `jaxmc.constraints`.
+        num_chains: by default 1,024, but for `hmc` and `nuts` as few as 64 if the model is costly. A direct call with
+            fewer then draws on to a bulk ESS of 1,000, unless `num_draws` is given.
+        min_ess: a direct call draws on until every entry has this bulk ESS. Under `jit` it is a condition of
+            `converged`.
         num_warmup: None burns in until the chains agree, for at most `max_warmup` steps. An integer is exact, and
             with 0 nothing is tuned or dispersed.
         standardize: whether the warm-up may find the latents of a hierarchy, and sample them in standard units.
@@ -102,11 +108,13 @@ def sample(
     """
     given = _Given(logdensity, record, kernel, args)
     key_bits, args, mesh = seed(key), as_args(args), as_mesh(devices)
+    may_shrink, may_grow = isinstance(num_chains, _Default), isinstance(num_draws, _Default)
     num_draws, thin = _length(num_draws, thin)
+    min_ess = _check_min_ess(min_ess, record)
     num_warmup = None if num_warmup is None else whole_number("num_warmup", num_warmup, 0)
     max_warmup = None if max_warmup is None else whole_number("max_warmup", max_warmup)
     starts = Starts.of(init, check_kernel(kernel, "kernel"), disperse=num_warmup != 0)
-    if starts.count not in (None, num_chains) and not isinstance(num_chains, _Default):
+    if starts.count not in (None, num_chains) and not may_shrink:
         raise ValueError(
             f"per_chain gives {starts.count} starts, but num_chains is {num_chains}. Leave num_chains out."
         )
@@ -122,8 +130,17 @@ def sample(
         recorded = trace_record(record, model.space.layout.example())
         kernel = bound = kernel.bind(Setting.of(model, args, padded(num_chains, mesh)))
     execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
-    if (num_pilots := saved_pilots(checkpoint)) is None:
-        num_pilots = free_pilots(kernel, model, num_chains, execution.platform)
+
+    # Plan
+    choices, may_shrink = (
+        saved_choices(checkpoint),
+        may_shrink and not starts.count and not isinstance(record, Streaming),
+    )
+    if may_shrink:
+        default = size.default_chains(without_jumps(kernel), model, num_draws, execution.platform)
+        num_chains = choices.setdefault("default chains", default)
+    num_pilots = choices.setdefault("pilots", free_pilots(kernel, model, num_chains, execution.platform))
+    rank = choices.setdefault("rank", metric_rank(kernel, model, execution) if num_warmup != 0 else 0)
     plan = Plan.of(kernel, model.space, num_chains, mesh, num_warmup != 0, starts.count is not None, num_pilots)
     room = Room.on(execution.platform, device_memory(model, execution))
     model = model.tiled_for(room, 1 if mesh is None else mesh.size)
@@ -132,6 +149,11 @@ def sample(
     )
     live = Job(model, recorded, plan, isinstance(record, Streaming), tempering)
     check_memory(live, kernel, num_draws, execution)
+    goal, most = None, min(most_draws(live, execution), (2**31 - 1) // thin)
+    if min_ess is not None:
+        goal = size.Goal(min_ess, True, most, num_chains)
+    elif may_shrink and may_grow and num_chains < size.CHAINS:  # it takes no longer than a cheap model's size would
+        goal = size.Goal(size.ESS, False, min(most, size.DRAWS * size.CHAINS // num_chains), num_chains)
     causes, (job, kernel, starts) = influence((live, kernel, starts)), stopped((live, kernel, starts))
     sizes = {
         "num_chains": num_chains,
@@ -140,11 +162,16 @@ def sample(
         "max_warmup": max_warmup,
         "thin": thin,
         "standardize": bool(standardize),
+        "min_ess": min_ess,
     }
 
-    with driving(job, key_bits, num_draws, execution, progress) as driver, checkpointing(checkpoint, driver) as attach:
+    with (
+        driving(job, key_bits, num_draws, thin, execution, progress, goal) as driver,
+        checkpointing(checkpoint, driver) as attach,
+    ):
         # Start
         times = warmup.timetable(kernel.traits(), num_warmup, max_warmup)
+        as_given, kernel = kernel, kernel if num_warmup == 0 else with_rank(kernel, rank)
         try:
             pilots, value, start_mass, broken = warmup.start(job, kernel, starts, key_bits, times, execution.traced)
         except ValueError:
@@ -152,15 +179,18 @@ def sample(
                 check_range(model.density, logdensity, given.args)
             raise
         broken |= audit(job.model, kernel, value, key_bits)
-        attach(kernel, starts, value, stopped(args), sizes)
+        attach(as_given, starts, value, stopped(args), sizes, choices)
 
         # Tune
         weighed = None
         if num_warmup != 0:
             search_from = value if may_search(job, kernel) else None
-            may = Extras(standardize and may_standardize(job, kernel, times), may_jump(kernel), search_from)
+            may = Extras(
+                standardize and may_standardize(job, kernel, times, execution.traced), may_jump(kernel), search_from
+            )
             pilots, weighed = driver.tune(kernel, pilots, times, may)
         kernel, state, calibration, findings = warmup.clone(job, pilots, weighed, start_mass)
+        kernel = trimmed(kernel) if rank and not execution.traced else kernel
         findings |= _known(look_for_cycles(job, kernel, state, key_bits))
         chains, past = _calibrated(driver, driver.allocate(kernel, state, calibration)), Past(np.int32(0), np.int32(0))
 
@@ -169,6 +199,8 @@ def sample(
             tuned = _known(pilots.schedule.step if weighed is None else weighed.steps)
             chains, past, capped = burn_in(driver, chains, tuned, num_warmup, max_warmup)
             findings = _known(findings) | capped
+            if goal is not None and happened(CHECKS.any_found(capped, Kind.PROBLEM)):  # more draws would not help
+                goal.most_draws = num_draws
 
         # Draw, and judge
         findings |= {"broken": Finding.of(broken)} | CHECKS.run(Resumption(False, num_draws))
@@ -203,7 +235,7 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     history = dataclasses.replace(history, findings=history.findings | CHECKS.run(Resumption(changed, num_draws)))
     if args is not None:  # the burn-in watched another target's tails
         history = dataclasses.replace(history, warmup=history.warmup._replace(watched=0 * history.warmup.watched))
-    with driving(job, history.key_bits, num_draws, execution, progress) as driver:
+    with driving(job, history.key_bits, num_draws, history.thin, execution, progress) as driver:
         state = state if args is None else _restart(job.model, kernel, state)
         chains = driver.allocate(kernel, state, history.calibration)
         given = None if args is None else _Given(None, None, None, args)
@@ -213,12 +245,15 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
 def _draw_and_judge(
     driver: Driver, live: Job, bound: Kernel, given: _Given | None, causes: Any, chains: Chains, history: History
 ) -> Run:
-    job, kernel, num_draws = driver.job, driver.kernel, driver.num_draws
+    job, kernel = driver.job, driver.kernel
     steps, (age, watched) = _known((history.steps, history.warmup))
-    segment = Segment.for_draws(steps, num_draws, history.thin, job.plan.padded_chains)
+    segment = Segment.for_draws(steps, driver.num_draws, history.thin, job.plan.padded_chains)
     chains, packs = driver.draw(_calibrated(driver, chains), segment)
+    num_draws, segment = driver.num_draws, dataclasses.replace(segment, draws=np.int32(driver.num_draws))
     packs, hot = (None, None) if packs is None else (packs[: len(job.layout.packs)], packs[len(job.layout.packs) :])
     verdict, last = judge_draws(job, kernel, chains, segment, Past(age + steps, watched), packs, history.key_bits)
+    if driver.goal is not None:
+        verdict = dataclasses.replace(verdict, findings=verdict.findings | driver.goal.findings(packs))
     rounded = given is not None and _check_precision(job, kernel, given, last, packs)
     if happened(verdict.findings["broken"].found):
         names = [name for name, part in chains.counts.innermost() if happened(part.invalid().any())]
@@ -275,6 +310,17 @@ def _restart(model: Model, kernel: Kernel, state: Any) -> Any:
 def _known(tree: Any) -> Any:
     """In NumPy unless it is traced, since JAX would compile each small operation on it."""
     return tree if is_traced(tree) else to_host(tree)
+
+
+def _check_min_ess(min_ess: Any, record: Any) -> float | None:
+    if min_ess is None:
+        return None
+    if is_traced(min_ess) or isinstance(min_ess, bool | str) or np.ndim(min_ess):
+        raise TypeError(f"min_ess must be a Python number, not {min_ess!r}.")
+    check_positive("min_ess", min_ess)
+    if isinstance(record, Streaming):
+        raise ValueError("min_ess is measured from the draws, and record=jaxmc.moments(f) keeps none.")
+    return float(min_ess)
 
 
 def _length(num_draws: Any, thin: Any) -> tuple[int, int]:

@@ -1,18 +1,22 @@
 """Scouts, which climb the log-density from well beyond the tuned pilots, to see whether it has other modes."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.thread_pool import on_threads
 from jaxmc.core.target import Model
 from jaxmc.core.tree import namespace, take_chains
 from jaxmc.kernels.adaptive import Point, Warmup
+from jaxmc.mcmc.host_tuning import count_threads
 from jaxmc.mcmc.job import Job
-from jaxmc.tuning.climb import climb
+from jaxmc.tuning.climb import Climbers, Move, climb
 
 _GLANCE_STEPS = 48
 _FAR, _NEAR = (2, 100), (1, 4)  # how many times wider than the pilots the first party is spread, and later ones
@@ -56,14 +60,35 @@ def move_scouts(model: Model, kernel: Any, box: Any, x: jax.Array, step: jax.Arr
     return point, kernel.metric.force(point.gradient)
 
 
-@compiled(quick=True, tiny=lambda model, *_: model.width <= 16)
-def glance(model: Model, kernel: Any, box: Any, pilots: Point, starts: jax.Array) -> tuple[Point, jax.Array]:
+def glance(move: Move, pilots: Point, starts: jax.Array) -> tuple[Point, jax.Array]:
     """Where half of the scouts get to by the cheapest climb, and whether that is a summit."""
-    move = functools.partial(move_scouts.fn, model, kernel, box)
-    scouts = climb(
-        move, *take_chains((pilots, starts), slice(None, None, 2)), lambda _, turn: turn < _GLANCE_STEPS, memory=1
-    )
+
+    def going(scouts: Climbers, turn: Any) -> Any:
+        return turn < _GLANCE_STEPS and not scouts.arrived.all() if namespace(turn) is np else turn < _GLANCE_STEPS
+
+    scouts = climb(move, *take_chains((pilots, starts), slice(None, None, 2)), going, memory=1)
     return scouts.point, scouts.arrived
+
+
+@compiled(quick=True, tiny=lambda model, *_: model.width <= 16)
+def compiled_glance(model: Model, kernel: Any, box: Any, pilots: Point, starts: jax.Array) -> tuple[Point, jax.Array]:
+    return glance(functools.partial(move_scouts.fn, model, kernel, box), pilots, starts)
+
+
+@contextlib.contextmanager
+def moving_in_halves(model: Model, kernel: Any, box: Any, x: np.ndarray) -> Iterator[Move]:
+    """`move_scouts` in NumPy, for as many points as `x` or for the half that glance, from one program."""
+    half = x[:, ::2].shape[1]
+    threads = min(count_threads(model, x.shape[1]), 2)
+    with on_threads(move_scouts, (model, kernel, box), (x[:, :half], x[:, :half]), threads) as each:
+
+        def move(x: np.ndarray, step: np.ndarray) -> Any:
+            if (count := x.shape[1]) == half:
+                return each([(x, step)])[0]
+            first, last = each([(x[:, part], step[:, part]) for part in (slice(half), slice(count - half, None))])
+            return jax.tree.map(lambda a, b: np.concatenate([a[..., : count - half], b], -1), first, last)
+
+        yield move
 
 
 def found_something(pilots: Point, scouts: Point, arrived: Any, floor: Any, standardized: Any) -> Any:

@@ -34,13 +34,17 @@ _CORRELATED = 0.5  # a correlation, or a share of variance, that a diagonal metr
 _BATCH = 64  # points at which the gradient is evaluated at once
 
 
-def may_standardize(job: Job, kernel: Kernel, times: Any) -> bool:
+def may_standardize(job: Job, kernel: Kernel, times: Any, traced: bool) -> bool:
     """Whether to look at all, going by what is known while tracing."""
     if not (isinstance(kernel, Adaptive) and kernel.standardizes) or kernel.latents or "metric" in kernel.fixed:
         return False
     if not (latest(times) > 0 and 1 < kernel.dimension <= MAX_SIZE and job.model.may_have_scale):
         return False
-    inputs = job.model, jax.ShapeDtypeStruct((kernel.dimension, _BATCH), job.model.space.dtype)
+    return not traced or _has_second_derivative(job.model)  # a direct call asks only once it has found latents
+
+
+def _has_second_derivative(model: Model) -> bool:
+    inputs = model, jax.ShapeDtypeStruct((model.space.dimension, _BATCH), model.space.dtype)
     try:
         _second_derivative.jitted(*inputs).eval_shape(*inputs)
     except (ValueError, TypeError, NotImplementedError):  # the ways in which JAX refuses a derivative
@@ -82,8 +86,8 @@ def examine(model: Model, x: jax.Array) -> tuple[Latents, Any]:
         latents, scales, normal = find_latents(
             gradient, spread, model.has_data, rough, periods is None or periods == np.inf
         )
-        if not traced and not latents.found.depth:
-            return latents, None
+        if not traced and not (latents.found.depth and _has_second_derivative(model)):
+            return Latents.none(len(x), x.dtype), None
         latents, point = _calibrate(model, latents if traced else latents.settled(), x)
         xp = namespace(x)
         pays = _pays(latents, scales, normal, (x, plain), (xp.asarray(point.coordinates), xp.asarray(point.gradient)))

@@ -1,6 +1,7 @@
 """The two stores that the main loop writes to: a buffer of draws, or running moments."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -158,6 +159,12 @@ def device_memory(inputs: PyTree, execution: Execution) -> float | None:
     if execution.platform != "cpu":
         return accelerator_memory(inputs, execution.device if mesh is None else mesh)
     return memory_bytes() / (1 if mesh is None else len(mesh.local_devices))
+
+
+def most_draws(job: Job, execution: Execution) -> int:
+    """That a run may grow to. It holds the old draws beside the new, and reading them may need as much again."""
+    each_draw = job.plan.padded_chains * sum(dtype.itemsize * count for dtype, count in job.pack_sizes)
+    return int(min(min(memory_bytes(), device_memory(job, execution) or math.inf) / (3 * max(each_draw, 1)), 2**30))
 
 
 def check_memory(job: Job, kernel: Kernel, num_draws: int, execution: Execution) -> None:

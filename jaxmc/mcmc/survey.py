@@ -4,6 +4,7 @@ If a glance by the scouts finds nothing and the pilots mix, nobody else climbs.
 """
 
 import dataclasses
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,19 @@ from jaxmc.core.devices import to_host
 from jaxmc.core.tree import namespace, while_loop
 from jaxmc.kernels.adaptive import Point
 from jaxmc.mcmc.job import Job
-from jaxmc.mcmc.scouts import PARTIES, above, among, bare, found_something, glance, move_scouts, reach, scatter
+from jaxmc.mcmc.scouts import (
+    PARTIES,
+    above,
+    among,
+    bare,
+    compiled_glance,
+    found_something,
+    glance,
+    move_scouts,
+    moving_in_halves,
+    reach,
+    scatter,
+)
 from jaxmc.tuning.climb import climb
 from jaxmc.tuning.summits import MAX_SUMMITS, Summits, depth_that_matters, height_gap
 
@@ -50,8 +63,11 @@ class _Progress(NamedTuple):
     labels: Any  # the summit of each pilot now, and when the search ended
 
 
-def survey(job: Job, pilots: Any) -> Survey:
-    """The summits that the pilots do not move between. Their kernel must be a `Hamiltonian`, or its warm-up."""
+def survey(job: Job, pilots: Any, in_numpy: bool = False) -> Survey:
+    """The summits that the pilots do not move between. Their kernel must be a `Hamiltonian`, or its warm-up.
+
+    Pilots that were tuned `in_numpy` glance in it too, which saves compiling the model once more.
+    """
     traced, seen = is_traced((job, pilots)), (pilots.state, pilots.schedule.earlier, pilots.schedule.origin)
     point, earlier, origin = seen if traced else to_host(seen)
     periods = job.model.space.periods if traced else to_host(job.model.space).periods
@@ -68,7 +84,7 @@ def survey(job: Job, pilots: Any) -> Survey:
     floor = point.logdensity.max() - xp.asarray(depth_that_matters(len(x), standardized), point.logdensity.dtype)
     program = move_scouts.jitted(*inputs, x, x)  # looked up once, which takes as long as a call
 
-    def move(x: Any, step: Any) -> Any:
+    def move_all(x: Any, step: Any) -> Any:
         moved = program(*inputs, x, step)
         return moved if traced else to_host(moved)
 
@@ -86,8 +102,9 @@ def survey(job: Job, pilots: Any) -> Survey:
         going = old.round + 1 < xp.where(summits.count > 1, _ROUNDS, _EARLIER)
         return _Progress(old.round + 1, going, summits, labels)
 
-    with np.errstate(all="ignore"):
-        glimpsed = glance(*inputs, point, scatter(x, origin, 0))
+    with np.errstate(all="ignore"), moving_in_halves(*inputs, x) if in_numpy else nullcontext(move_all) as move:
+        starts = scatter(x, origin, 0)
+        glimpsed = glance(move, point, starts) if in_numpy else compiled_glance(*inputs, point, starts)
         scouts, arrived = glimpsed if traced else to_host(glimpsed)
         persist, split = _persist(x, earlier), _split(x, earlier) | _on_two_levels(point)
         suspect = persist | split | found_something(point, unwrapped(scouts), arrived, floor, standardized)

@@ -76,7 +76,7 @@ def judge_draws(
     return dataclasses.replace(verdict, findings=findings), last
 
 
-@compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))
+@compiled(quick=True, tiny=lambda job, *_: job.is_slight(job.plan.padded_chains))
 def _check_last_draw(job: Job, kernel: Kernel, state: Any) -> tuple[PyTree, Ending]:
     target, plan, traits, latents = job.model.target(), job.plan, kernel.traits(), getattr(kernel, "latents", None)
     value, height = kernel.read(target, state), kernel.height(target, state) if traits.compares_densities else None

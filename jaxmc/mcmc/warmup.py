@@ -1,6 +1,7 @@
 """The first stages of a run: a few pilot chains find the target and tune the kernel, and are then cloned."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from jaxmc.kernels.adaptive import Point, with_inverses
 from jaxmc.kernels.base import Kernel, Traits
 from jaxmc.kernels.combinator import log_volume
 from jaxmc.kernels.hmc_warmup import HMCWarmup
+from jaxmc.kernels.info import Info
 from jaxmc.kernels.jumping import may_jump
 from jaxmc.mcmc.init import EXACT, RADIUS, Starts, complaint, narrowing, near
 from jaxmc.mcmc.job import Job
@@ -116,9 +118,15 @@ def start(
     return last.pilots, first.value, last.log_mass, np.False_
 
 
+def _start_is_tiny(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any, reach: Any) -> bool:
+    """Unoptimised, the model takes some 20 times as long, which beside a warm-up is little."""
+    brief = times is not None and job.is_costly and job.model.cost * job.plan.num_pilots < 0.01
+    return brief or job.is_tiny(4 * job.plan.num_pilots)
+
+
 @compiled(
     quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**21,
-    tiny=lambda job, *_: job.is_tiny(4 * job.plan.num_pilots),
+    tiny=_start_is_tiny,
 )
 def _start(job: Job, kernel: Kernel, starts: Starts, key_bits: jax.Array, times: Any, reach: Any) -> Started:
     target, count = job.model.target(), job.plan.num_pilots
@@ -181,21 +189,12 @@ def _tuning_is_tiny(job: Job, pilots: Pilots, *_: Any) -> bool:
 @compiled(quick=lambda job, *_: job.model.width * job.plan.num_pilots < 2**15, tiny=_tuning_is_tiny)
 def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine: jax.Array) -> Pilots:
     """Go on with the schedule up to the step `until`, and past the end of its search only to `refine`."""
-    target, noise, monitored = job.model.target(), Noise.of(key_bits, job.plan.num_pilots), job.monitored_position
-    least_spread = np.append(~monitored.floating[:-1], 0.1).astype(np.float32)  # 1 for integers; 0.1 for the density
-    surveyed = getattr(pilots.state, "gradient", None) is not None
+    target, noise = job.model.target(), Noise.of(key_bits, job.plan.num_pilots)
 
     def step(pilots: Any) -> Pilots:
-        kernel, now = pilots.kernel, noise["tune"].at(pilots.schedule.step)
-        state, info = kernel.advance(now, target, pilots.state)
-
-        def measure() -> tuple[jax.Array, jax.Array | None]:
-            return rows(job, kernel, state, pilots.schedule.centre), log_volume(kernel)
-
-        patient = (pilots.schedule.step < _PATIENCE) | (not surveyed)
-        schedule, phase = pilots.schedule.count_step(now["cull"], measure, least_spread, patient)
-        state = state if log_volume(kernel) is None else take_chains(state, phase.parents)
-        return Pilots(kernel.update(info, phase), state, schedule)
+        now = noise["tune"].at(pilots.schedule.step)
+        state, info = pilots.kernel.advance(now, target, pilots.state)
+        return learn(job, pilots, state, info, lambda: picks(job, now))
 
     pilots = with_inverses(pilots, platform() != "cpu")
     with jax.named_scope("tuning"):
@@ -203,7 +202,26 @@ def tune(job: Job, pilots: Pilots, key_bits: jax.Array, until: jax.Array, refine
     return with_inverses(pilots, False)
 
 
-@compiled(quick=True, tiny=lambda job, *_: job.is_tiny(job.plan.padded_chains))
+def picks(job: Job, noise: Noise) -> jax.Array:
+    """For each pilot, the one among the better half that is to replace it if it is lost."""
+    return noise["cull"].integers(job.plan.num_pilots // 2)
+
+
+def learn(job: Job, pilots: Any, state: Any, info: Info, picks: Callable[[], jax.Array]) -> Pilots:
+    """The `pilots` after a step to `state`. For the warm-up of `hmc`, it works in NumPy too."""
+    kernel, schedule = pilots.kernel, pilots.schedule
+    least_spread = np.append(~job.monitored_position.floating[:-1], 0.1).astype(np.float32)  # 1 for integers
+    patient = (schedule.step < _PATIENCE) | (getattr(state, "gradient", None) is None)
+
+    def measure() -> tuple[jax.Array, jax.Array | None]:
+        return rows(job, kernel, state, schedule.centre), log_volume(kernel)
+
+    after, phase = schedule.count_step(picks, measure, least_spread, patient)
+    parents = take_chains(state, phase.parents) if hasattr(kernel, "log_volume") else state
+    return Pilots(kernel.update(info, phase), parents, after)
+
+
+@compiled(quick=True, tiny=lambda job, *_: job.is_slight(job.plan.padded_chains))
 def clone(job: Job, pilots: Pilots, weighed: Weighed | None, start_mass: Any) -> Clones:
     """Freeze the kernel, and make the chains out of the pilots."""
     plan, target, kernel, state = job.plan, job.model.target(), pilots.kernel, pilots.state

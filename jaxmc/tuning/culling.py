@@ -4,10 +4,9 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxmc.core.tree import pytree
-from jaxmc.random.noise import Noise
+from jaxmc.core.tree import mean_where, namespace, pytree
 
 
 @pytree
@@ -19,7 +18,7 @@ class Discards:
 
 
 def cull(
-    noise: Noise,
+    picks: jax.Array,
     height: jax.Array,
     gain: jax.Array,
     log_volume: jax.Array,
@@ -33,22 +32,23 @@ def cull(
     but heavy, and if three more windows with the last one's `gain` would not close the gap. The kernel's
     `log_volume` understates a mode of another shape than the metric, so a pilot is also credited with a box as wide
     as its `offsets` from the rest. Unless `patient`, it is waited for only while it is very low, or gains more than
-    chance.
+    chance. The `picks` are random places in the better half.
     """
+    xp = namespace(height)
     margin = 10 + 3 * math.sqrt(len(offsets))
-    order = jnp.argsort(-height)
+    order = xp.argsort(-height)
     better = order[: len(order) // 2]
     bar = height[order[len(order) // 4]] - margin
     mass = height + log_volume
-    mass_bar = jnp.mean(mass[better], where=jnp.isfinite(mass[better])) - margin
-    mass = jnp.maximum(mass, height + jnp.log(offsets).sum(0))
+    mass_bar = mean_where(mass[better], xp.isfinite(mass[better])) - margin
+    mass = xp.maximum(mass, height + xp.log(offsets).sum(0))
     low = (height < bar) & (mass < mass_bar)
-    hope = 3 * jnp.maximum(gain, 0)
-    lost = (low & (height + hope < bar) & (mass + hope < mass_bar)) | ~jnp.isfinite(height)
-    parents = jnp.where(lost, better[noise.integers(len(better))], jnp.arange(len(height))).astype(jnp.int32)
-    best = jnp.max(mass, where=lost & jnp.isfinite(mass), initial=-jnp.inf).astype(discards.log_mass.dtype)
+    hope = 3 * xp.maximum(gain, 0)
+    lost = (low & (height + hope < bar) & (mass + hope < mass_bar)) | ~xp.isfinite(height)
+    parents = xp.where(lost, better[picks], xp.arange(len(height))).astype(np.int32)
+    best = xp.max(mass, where=lost & xp.isfinite(mass), initial=-np.inf).astype(discards.log_mass.dtype)
     return (
         parents,
-        jnp.any(low & (patient | (gain > margin / 2) | (height < bar - 3 * margin))),
-        Discards(discards.count + lost.sum(dtype=jnp.int32), jnp.maximum(discards.log_mass, best)),
+        xp.any(low & (patient | (gain > margin / 2) | (height < bar - 3 * margin))),
+        Discards(discards.count + lost.sum(dtype=np.int32), xp.maximum(discards.log_mass, best)),
     )

@@ -12,6 +12,7 @@ from jaxmc._backend.top_k import top_k
 from jaxmc._backend.tracers import platform
 from jaxmc.core.circle import is_shortest, shortest, unwrap
 from jaxmc.core.tree import pytree, static
+from jaxmc.tuning.low_rank import LowRank
 from jaxmc.tuning.metric import Metric
 
 MAX_MODES = 16
@@ -31,6 +32,7 @@ class Modes:
     log_masses: jax.Array  # estimated
     count: Any  # or None for all, which outside a trace is known
     periods: Any = None  # of the coordinates, alike for each mode. A mode reaches half a period from its centre.
+    low_rank: LowRank | None = None  # as in a `Metric`
     several: bool | None = static(default=None)  # whether a `count` that is data is over 1, if that much is known
 
     @staticmethod
@@ -42,13 +44,21 @@ class Modes:
         x, size = unwrap(point.coordinates, periods), metric.dimension
         centre = _median(x + metric.displace(metric.force(point.gradient)))
         inverse = metric.whiten(jnp.eye(size, dtype=x.dtype)) if metric.dense else 1 / metric.factor
-        z = Metric(inverse).displace(x - centre[:, None])
+        z = metric.stretch(Metric(inverse).displace(x - centre[:, None]), -1)
         # Chains that lie far from a poor fit must not lend it mass, nor a metric that is far wider than they are.
         squares = jnp.minimum(jnp.sum(z**2, 0), size + 2 * size**0.5)
         log_volume = metric.log_volume + jnp.log(jnp.minimum(2 * z.std(-1), 1)).sum()
         log_mass = _median(point.logdensity + squares / 2) + log_volume + size / 2 * math.log(2 * math.pi)
         log_mass = jnp.where(jnp.isfinite(log_mass), log_mass, -jnp.inf)
-        return Modes(centre, metric.factor, inverse, log_mass, None, periods)
+        return Modes(centre, metric.factor, inverse, log_mass, None, periods, metric.low_rank)
+
+    def metric(self, k: Any = ...) -> Metric:
+        """Of mode k, or of the only one if there is no leading axis."""
+        return Metric(self.factors[k], jax.tree.map(lambda x: x[k], self.low_rank))
+
+    def standard(self, offsets: jax.Array, k: Any = ...) -> jax.Array:
+        """Its `whiten`, with no solve."""
+        return self.metric(k).stretch(Metric(self.inverses[k]).displace(offsets), -1)
 
     @property
     def size(self) -> Any:
@@ -68,7 +78,7 @@ class Modes:
 
     @property
     def log_volumes(self) -> jax.Array:
-        return jax.vmap(lambda factor: Metric(factor).log_volume)(self.factors)
+        return jax.vmap(lambda *parts: Metric(*parts).log_volume)(self.factors, self.low_rank)
 
     def heaviest(self) -> tuple["Modes", jax.Array, jax.Array]:
         """Those that are not negligible, heaviest first; where they were; and how many there are without the limit."""
@@ -84,7 +94,7 @@ class Modes:
         return self.by_label(labels, lambda k: self._whiten(k, x))
 
     def restore(self, labels: jax.Array, z: jax.Array) -> jax.Array:
-        return self.by_label(labels, lambda k: self.centres[k][:, None] + Metric(self.factors[k]).displace(z))
+        return self.by_label(labels, lambda k: self.centres[k][:, None] + self.metric(k).displace(z))
 
     def reaches(self, labels: jax.Array, x: jax.Array) -> Any:
         """Whether points that `restore` gave are near enough to their modes for `whiten` to undo it."""
@@ -123,7 +133,7 @@ class Modes:
 
     def _whiten(self, k: Any, x: jax.Array) -> jax.Array:
         periods = None if self.periods is None else self.periods[0]
-        return Metric(self.inverses[k]).displace(shortest(x - self.centres[k][:, None], periods))
+        return self.standard(shortest(x - self.centres[k][:, None], periods), k)
 
 
 def _median(values: jax.Array) -> jax.Array:

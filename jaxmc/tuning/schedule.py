@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxmc.core.tree import pytree
-from jaxmc.random.noise import Noise
+from jaxmc.core.tree import either, namespace, pytree
 from jaxmc.tuning.culling import Discards, cull
 
 _SEEN = 256  # pilots whose quartiles are taken
@@ -62,44 +62,54 @@ class Schedule:
     @property
     def centre(self) -> jax.Array:
         """Each row's median when the window began, or in the first window its value at the start."""
-        return jnp.where(jnp.isnan(self.quartiles[1]), jnp.append(self.origin, 0), self.quartiles[1])
+        xp = namespace(self.origin)
+        return xp.where(xp.isnan(self.quartiles[1]), xp.pad(self.origin, (0, 1)), self.quartiles[1])
 
     def goes_on(self, until: Any, refine: Any) -> Any:
         return (self.step < until) & (self.step < self.search_end + refine * self.refinement)
 
+    def least_left(self) -> int:
+        """In NumPy: the steps to come, if the search ends with this window."""
+        return max(int(min(self.window_end, self.search_end) + self.refinement - self.step), 0)
+
     def count_step(
-        self, noise: Noise, measure: Callable[[], tuple[jax.Array, jax.Array | None]], least_spread: Any, patient: Any
+        self,
+        picks: Callable[[], jax.Array],
+        measure: Callable[[], tuple[jax.Array, jax.Array | None]],
+        least_spread: Any,
+        patient: Any,
     ) -> tuple["Schedule", Phase]:
         """`measure()` gives the rows and the log-volumes. A spread under a row's `least_spread` counts as that.
 
-        A search that is `patient` does not end while any pilot is low.
+        A search that is `patient` does not end while any pilot is low. `picks()` is for `cull`.
         """
+        xp = namespace(self.step)
         now = dataclasses.replace(self, step=self.step + 1)
-        themselves = jnp.arange(noise.num_chains, dtype=jnp.int32)
+        themselves = xp.arange(len(self.heights), dtype=np.int32)
 
         def end_window() -> tuple[Schedule, jax.Array]:
             rows, log_volume = measure()
-            seen = jnp.sort(rows[:, :_SEEN], -1)
-            quartiles = jnp.stack([seen[:, k * seen.shape[1] // 4] for k in (1, 2, 3)])
-            old, new = (jnp.maximum(q[2] - q[0], least_spread) for q in (self.quartiles, quartiles))
-            shift = jnp.abs(quartiles[1] - self.quartiles[1])
-            spread_out = jnp.all(new[:-1] <= _STEADY_RATIO * old[:-1])  # until then, no pilot's volume can be told
-            steady = jnp.all(
+            seen = xp.sort(rows[:, :_SEEN], -1)
+            quartiles = xp.stack([seen[:, k * seen.shape[1] // 4] for k in (1, 2, 3)])
+            old, new = (xp.maximum(q[2] - q[0], least_spread) for q in (self.quartiles, quartiles))
+            shift = xp.abs(quartiles[1] - self.quartiles[1])
+            spread_out = xp.all(new[:-1] <= _STEADY_RATIO * old[:-1])  # until then, no pilot's volume can be told
+            steady = xp.all(
                 (new <= _STEADY_RATIO * old) & (old <= _STEADY_RATIO * new) & (shift <= _STEADY_SHIFT * new)
             )
             parents, discards = themselves, self.discards
             if log_volume is not None:
-                offsets = 2 * jnp.abs(rows[:-1] - quartiles[1, :-1, None]) + new[:-1, None] / 2
-                gain = jnp.where(spread_out, rows[-1] - self.heights, jnp.inf)
-                parents, climbing, discards = cull(noise, rows[-1], gain, log_volume, offsets, discards, patient)
+                offsets = 2 * xp.abs(rows[:-1] - quartiles[1, :-1, None]) + new[:-1, None] / 2
+                gain = xp.where(spread_out, rows[-1] - self.heights, np.inf)
+                parents, climbing, discards = cull(picks(), rows[-1], gain, log_volume, offsets, discards, patient)
                 steady &= ~climbing
             window = self.window + self.window // 5
-            search_end = jnp.where(steady, now.step, self.search_end)
+            search_end = xp.where(steady, now.step, self.search_end)
             times, kept = (now.step, window, now.step + window, search_end, self.refinement), rows[:, parents]
             return Schedule(*times, quartiles, kept[-1], discards, kept[:-1], self.origin), parents
 
         due = (now.step == self.window_end) & (now.step <= self.search_end)
-        after, parents = jax.lax.cond(due, end_window, lambda: (now, themselves))
-        refined, third = after.step - after.search_end, jnp.maximum(self.refinement // 3, 1)
+        after, parents = either(due, lambda due: end_window() if due else (now, themselves))
+        refined, third = after.step - after.search_end, xp.maximum(self.refinement // 3, 1)
         refit = (refined <= 0) | (refined == third) | (refined == 2 * third)
         return after, Phase(after.step, refined < 0, refit, parents)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.tree import matmul, pytree
+from jaxmc.core.tree import matmul, namespace, pytree
 
 ROUGH = 8.0  # an energy error that a step which suits the whole target hardly ever makes
 
@@ -29,7 +29,7 @@ class TrajectoryTuner:
     @property
     def length(self) -> jax.Array:
         """A quarter period of the slowest direction, after which it has forgotten both its side and its distance."""
-        return math.pi / 2 * jnp.sqrt(self.variance) * self.share
+        return math.pi / 2 * self.variance**0.5 * self.share
 
     @property
     def substep_rate(self) -> jax.Array:
@@ -52,18 +52,19 @@ class TrajectoryTuner:
     ) -> "TrajectoryTuner":
         """A `nested` kernel goes by curvature: the spread across chains overstates a conditional's or a mode's."""
         x, g = differences
+        xp = namespace(x)
         # Even chains find the direction and odd ones measure it, or in many dimensions noise would pass for variance.
         projection, odd = matmul(self.direction, x), np.arange(x.shape[1]) % 2 == 1
-        variance = 2 * jnp.sum(projection**2, where=odd) / count
-        direction = 3 * self.direction + matmul(x, jnp.where(odd, 0, projection)) / jnp.sum(projection**2) * 2
+        variance = 2 * xp.sum(projection**2, where=odd) / count
+        direction = 3 * self.direction + matmul(x, xp.where(odd, 0, projection)) / xp.sum(projection**2) * 2
         if nested:
-            variance = jnp.minimum(variance, 1.5 * len(g) * count / jnp.sum(g**2))
-        variance = jnp.clip(variance, 1e-6, 1e6)
+            variance = xp.minimum(variance, 1.5 * len(g) * count / xp.sum(g**2))
+        variance = xp.clip(variance, 1e-6, 1e6)
         new = TrajectoryTuner(
-            direction / jnp.linalg.norm(direction),
-            self.variance * (variance / self.variance) ** jnp.where(searching, 0.5, 0.15).astype(x.dtype),
-            jnp.where(searching, 1, jnp.minimum(self.share * jnp.exp(0.3 - walls.mean(dtype=x.dtype)), 1)),
-            jnp.where(searching, 0, 0.94 * self.rough + 0.06 * rough.mean(dtype=x.dtype)),
+            direction / xp.linalg.norm(direction),
+            self.variance * (variance / self.variance) ** xp.where(searching, 0.5, 0.15).astype(x.dtype),
+            xp.where(searching, 1, xp.minimum(self.share * xp.exp(0.3 - walls.mean(dtype=x.dtype)), 1)),
+            xp.where(searching, 0, 0.94 * self.rough + 0.06 * rough.mean(dtype=x.dtype)),
         )
-        sound = (jnp.linalg.norm(new.direction) > 0.5) & jnp.isfinite(new.variance)
-        return jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, self)
+        sound = (xp.linalg.norm(new.direction) > 0.5) & xp.isfinite(new.variance)
+        return jax.tree.map(lambda a, b: xp.where(sound, a, b), new, self)

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmc._backend.tracers import platform
-from jaxmc.core.tree import each_result, only_if, pytree, where
+from jaxmc.core.tree import each_result, either, mean_where, namespace, only_if, pytree, where
 from jaxmc.tuning.metric import Metric, Scatter, contrasts, winsorized
 from jaxmc.tuning.schedule import Phase
 
@@ -27,7 +28,9 @@ class Tuner:
     scatter: Scatter
     steps_since_fit: jax.Array
     local_scale: jax.Array  # for each pilot, a running mean of squared forces, or without gradients of the log step
-    inverse: Metric | None = None  # of a dense metric, to spare an accelerator a solve at each step. It is never saved.
+    inverse: Metric | None = (
+        None  # of a dense metric, to spare an accelerator or NumPy a solve at each step. It is never saved.
+    )
 
     @staticmethod
     def start(step_size: jax.Array, metric: Metric, gradients: bool) -> "Tuner":
@@ -59,11 +62,12 @@ class Tuner:
         self, step_size: jax.Array, metric: Metric, gradient: jax.Array | None, differences: Differences, phase: Phase
     ) -> "Tuner":
         """Take in the pilots' new points."""
+        xp = namespace(step_size)
         if gradient is None:
-            local_scale = 0.95 * self.local_scale + 0.05 * jnp.log(step_size)
+            local_scale = 0.95 * self.local_scale + 0.05 * xp.log(step_size)
         else:
             squares = metric.force(gradient) ** 2
-            local_scale = jnp.where(jnp.isfinite(squares), 0.7 * self.local_scale + 0.3 * squares, self.local_scale)
+            local_scale = xp.where(xp.isfinite(squares), 0.7 * self.local_scale + 0.3 * squares, self.local_scale)
         scatter = self.scatter.add(*differences)
         return Tuner(phase.searching, scatter, self.steps_since_fit + 1, local_scale[..., phase.parents], self.inverse)
 
@@ -72,7 +76,7 @@ class Tuner:
         size, steps, local_scale = metric.dimension, self.steps_since_fit, self.local_scale
         # A step along the gradient gives a nearly independent point. A random walk takes about 3 d steps to do so.
         interval = 2 + size // (32 if self._gradients else 2)
-        if self.inverse is not None and len(step_size) >= _MANY_PILOTS:
+        if self.inverse is not None and len(step_size) >= _MANY_PILOTS and platform() != "cpu":
             interval = max(interval, _ACCELERATOR_INTERVAL)
         due = phase.refit & (steps >= interval)
         independent = self.scatter.count if self._gradients else len(step_size) * (0.5 + steps / (3 * size))
@@ -82,20 +86,22 @@ class Tuner:
             return new, self.inverse and new.inverse()
 
         old = metric, self.inverse
+        if (xp := namespace(due)) is np and not due:
+            return self, step_size, metric
         if platform() == "cpu":
-            new, inverse = jax.lax.cond(due, fit, lambda old: old, old)
-        else:  # a diagonal fit costs less than a wait, and a dense one must be skipped under `vmap` too
-            new, inverse = only_if(due, fit, old) if metric.dense else where(due, fit(old), old)
-        scatter, steps = jax.tree.map(lambda x: jnp.where(due, 0, x), (self.scatter, steps))
+            new, inverse = either(due, lambda due: fit(old) if due else old)
+        else:  # a diagonal fit costs less than a wait, and any other must be skipped under `vmap` too
+            new, inverse = only_if(due, fit, old) if metric.dense or metric.low_rank else where(due, fit(old), old)
+        scatter, steps = jax.tree.map(lambda x: xp.where(due, 0, x), (self.scatter, steps))
         if not self._gradients:  # keep the steps as long as they were
             growth = (new.log_volume - metric.log_volume) / size
-            step_size, local_scale = step_size * jnp.exp(-growth), local_scale - growth
+            step_size, local_scale = step_size * xp.exp(-growth), local_scale - growth
         return Tuner(self.searching, scatter, steps, local_scale, inverse), step_size, new
 
     def log_volume(self, metric: Metric) -> jax.Array:
         """Of the region that each pilot is in, going by its forces or its step size."""
         if self._gradients:
-            return metric.log_volume - 0.5 * jnp.log(self.local_scale + 1e-20).sum(0)
+            return metric.log_volume - 0.5 * namespace(self.local_scale).log(self.local_scale + 1e-20).sum(0)
         return metric.log_volume + metric.dimension * self.local_scale
 
 
@@ -105,7 +111,8 @@ def adapt_step_size(step_size: jax.Array, acceptance: jax.Array, counted: Any, g
     While they search, each has its own, since they see very different curvatures. Then they share one, which follows
     the mean acceptance of the `counted` chains.
     """
-    log_step = jnp.log(step_size)
-    own = log_step + _OWN_GAIN * (acceptance - jnp.minimum(goal, _SEARCH_GOAL))
-    shared = log_step.mean() + _SHARED_GAIN * jnp.nan_to_num(jnp.mean(acceptance - goal, where=counted))
-    return jnp.exp(jnp.clip(jnp.where(phase.searching, own[phase.parents], shared), -40, 20)).astype(step_size.dtype)
+    xp = namespace(step_size)
+    log_step = xp.log(step_size)
+    own = log_step + _OWN_GAIN * (acceptance - xp.minimum(goal, _SEARCH_GOAL))
+    shared = log_step.mean() + _SHARED_GAIN * xp.where(counted.any(), mean_where(acceptance - goal, counted), 0)
+    return xp.exp(xp.clip(xp.where(phase.searching, own[phase.parents], shared), -40, 20)).astype(step_size.dtype)

@@ -1,0 +1,75 @@
+"""Tuning `hmc` for a costly model on a CPU: only the pilots' trajectories are compiled, and NumPy learns from them.
+
+What is learnt takes XLA several seconds to compile, and NumPy a millisecond a step. Between steps the pilots are also
+free to be shared among the cores.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.machine import count_cores
+from jaxmc._backend.thread_pool import on_threads
+from jaxmc.core.devices import to_host
+from jaxmc.core.target import Model
+from jaxmc.core.tiles import power_of_two
+from jaxmc.core.tree import count_chains, take_chains
+from jaxmc.kernels.adaptive import Point, with_inverses
+from jaxmc.kernels.hmc_warmup import HMCWarmup
+from jaxmc.kernels.info import Info
+from jaxmc.mcmc import warmup
+from jaxmc.mcmc.execution import Execution
+from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.warmup import Pilots
+from jaxmc.random.noise import Noise
+
+_WORTH_A_THREAD = 1e-4  # seconds for a gradient of each of its pilots
+_LEAST_BLOCK = 16  # pilots: one vector
+
+
+def suits(job: Job, execution: Execution) -> bool:
+    return execution.threads and job.is_costly
+
+
+def count_threads(model: Model, pilots: int) -> int:
+    """That are worth starting for one gradient of so many."""
+    return power_of_two(int(min(count_cores(), pilots / _LEAST_BLOCK, pilots * model.cost / _WORTH_A_THREAD)))
+
+
+def tune(job: Job, pilots: Any, key_bits: jax.Array, until: Any, refine: Any) -> Pilots:
+    """As `warmup.tune`."""
+    count, seen = (
+        job.plan.num_pilots,
+        dataclasses.replace(job, model=dataclasses.replace(job.model, space=to_host(job.model.space))),
+    )
+    threads = count_threads(job.model, count)
+    size = count // threads if count % (threads * _LEAST_BLOCK) == 0 else count
+    blocks, pilots = (
+        [slice(first, first + size) for first in range(0, count, size)],
+        with_inverses(to_host(pilots), True),
+    )
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(pilots)]
+
+    def inputs(block: slice) -> tuple[Any, ...]:
+        integers = np.array([pilots.schedule.step, block.start], np.int32)
+        return pilots.kernel.for_moving(block), take_chains(pilots.state, block), integers
+
+    with np.errstate(all="ignore"), on_threads(_move, (job, key_bits), inputs(blocks[0]), len(blocks)) as move:
+        while pilots.schedule.goes_on(until, refine):
+            moved = move(list(map(inputs, blocks)))
+            state, info, picks = jax.tree.map(lambda *parts: np.concatenate(parts, -1), *moved)
+            learnt = warmup.learn(seen, pilots, state, dataclasses.replace(info, evidence=state), picks.copy)
+            leaves, structure = jax.tree.flatten(learnt)
+            pilots = structure.unflatten(map(np.asarray, leaves, dtypes))  # NumPy widens more readily than JAX
+    return with_inverses(pilots, False)
+
+
+@compiled(quick=lambda job, *_: job.model.cost < 2e-5)
+def _move(job: Job, key_bits: jax.Array, kernel: HMCWarmup, state: Point, integers: Any) -> tuple[Point, Info, Any]:
+    step, first = integers
+    noise = Noise.of(key_bits, count_chains(state), first)["tune"].at(step)
+    state, info = kernel.advance(noise, job.model.target(), state)
+    return state, info.without_evidence(), warmup.picks(job, noise)

@@ -1,0 +1,39 @@
+"""Which runs learn a low-rank metric, and what is left of it when tuning ends."""
+
+import dataclasses
+from typing import Any
+
+from jaxmc.core.devices import to_host
+from jaxmc.core.target import Model
+from jaxmc.kernels.adaptive import DENSE_WITH_GRADIENTS
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.hmc import HMC
+from jaxmc.mcmc.execution import Execution
+from jaxmc.tuning.low_rank import RANK, LowRank
+from jaxmc.tuning.metric import Metric
+
+_MOST_DIMENSIONS = 4096  # beyond which the few hundred draws of a fit show too little
+_PRODUCTS = 4 * RANK * 4e-11  # seconds of a CPU, for each dimension in a leapfrog step
+
+
+def metric_rank(kernel: Kernel, model: Model, execution: Execution) -> int:
+    """Under a trace, directions that go unused cannot be dropped. So there they must be cheap beside the model."""
+    if not isinstance(kernel, HMC) or "metric" in kernel.fixed or kernel.metric.dense:
+        return 0
+    affordable = not execution.traced or model.cost > 8 * _PRODUCTS * kernel.dimension
+    return RANK if affordable and DENSE_WITH_GRADIENTS < kernel.dimension <= _MOST_DIMENSIONS else 0
+
+
+def with_rank(kernel: Any, rank: int) -> Kernel:
+    """With room in its metric for so many directions."""
+    if not rank:
+        return kernel
+    factor = kernel.metric.factor
+    return kernel._with(metric=Metric(factor, LowRank.identity(len(factor), rank, factor.dtype)))
+
+
+def trimmed(kernel: Any) -> Kernel:
+    """Outside a trace: without the directions that tuning had no use for. A kernel that jumps has each mode's."""
+    if not isinstance(kernel, HMC) or kernel.metric.low_rank is None:
+        return kernel
+    return kernel._with(metric=dataclasses.replace(kernel.metric, low_rank=to_host(kernel.metric.low_rank).trimmed()))

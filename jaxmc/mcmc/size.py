@@ -1,0 +1,78 @@
+"""How large a run is: the chains that a default call gets, and drawing on until there are enough effective draws."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxmc._backend.tracers import is_traced
+from jaxmc.convergence.checks import CHECKS
+from jaxmc.convergence.evidence import Yield
+from jaxmc.convergence.findings import Findings
+from jaxmc.core.devices import to_host
+from jaxmc.core.target import Model
+from jaxmc.core.tiles import power_of_two
+from jaxmc.core.tree import namespace
+from jaxmc.diagnostics.mixing import Series, each_series
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.hmc import HMC
+
+CHAINS, DRAWS, ESS = 1024, 100, 1000  # the defaults
+_LEAST_CHAINS = 64  # which make 16 groups of 4, the fewest that every check works with
+# Seconds for one gradient of all the chains, at which a CPU draws in about a second, and so in a small part of the time
+# that it compiles for. An accelerator's factor is a guess, from an H100's arithmetic beside two cores'.
+_BUDGET, _ACCELERATOR = 2.5e-3, 256
+_MARGIN, _MOST_GROWTH = 1.15, 4  # of the draws, in one extension. An ESS is itself uncertain by about a tenth.
+# Chains have stalled if, at this many draws, the ESS grows as less than this power of their number.
+_PATIENCE, _STALLED = 1600, 0.3
+_AMPLE = 3  # times the default ESS, by the chains' means, at which an entry's ranks are not worth sorting
+
+
+def default_chains(kernel: Kernel, model: Model, num_draws: int, platform: str) -> int:
+    """Fewer for a costly model, if its kernel makes nearly independent draws. Others need them all."""
+    if not isinstance(kernel, HMC):
+        return CHAINS
+    affordable = _BUDGET * (1 if platform == "cpu" else _ACCELERATOR) / model.cost
+    return min(max(power_of_two(int(affordable)), _LEAST_CHAINS) * power_of_two(DRAWS // num_draws), CHAINS)
+
+
+@dataclasses.dataclass
+class Goal:
+    """The bulk ESS that every entry of the draws is to have. One that the user did not ask for fails no run."""
+
+    ess: float
+    asked: bool
+    most_draws: int
+    num_chains: int
+    _last: tuple[int, Any] = 0, 0.0  # the draws, and their ESS
+
+    def draws_needed(self, packs: Any) -> int:
+        """As many as the `(chain, draw, entry)` packs have, if those are enough or more would not help."""
+        (before, had), (count, ess) = self._last, self._measure(packs)
+        stalled = count >= _PATIENCE and before > 0 and 2 * before <= count and ess < had * (count / before) ** _STALLED
+        if ess >= self.ess or stalled:
+            return count
+        growth = min(_MARGIN * self.ess / ess, _MOST_GROWTH) if ess else _MOST_GROWTH
+        return max(min(math.ceil(count * growth / 10) * 10, self.most_draws), count)
+
+    def findings(self, packs: Any) -> Findings:
+        return CHECKS.run(Yield(self._measure(packs)[1], self.ess)) if self.asked else {}
+
+    def _measure(self, packs: Any) -> tuple[int, Any]:
+        if self._last[0] != packs[0].shape[1]:
+            least = [self._least(pack[: self.num_chains]) for pack in packs]
+            self._last = packs[0].shape[1], namespace(least).asarray(least).min()
+        return self._last
+
+    def _least(self, draws: Any) -> Any:
+        """An entry that is constant has no need of draws. Any other that has no ESS counts as having none."""
+        draws = draws if is_traced(draws) else to_host(draws)
+        xp, varies, entries = namespace(draws), (draws != draws[:1, :1]).any((0, 1)), None
+        if not self.asked:
+            with np.errstate(all="ignore"):
+                above = (draws > np.median(draws[:, -1], 0)).mean(1, np.float32)
+                ample = len(above) * above.mean(0) * (1 - above.mean(0)) > _AMPLE * self.ess * above.var(0)
+            entries = np.flatnonzero(varies & ~ample)
+        ess = xp.nan_to_num(each_series(Series.ess_bulk, draws, entries))
+        return xp.min(ess, where=varies if entries is None else True, initial=np.inf)
