@@ -14,6 +14,7 @@ SECTIONS = [
     "own_loop",
     "local",
     "default",
+    "real",
     "hierarchical",
     "modes",
     "tempering",

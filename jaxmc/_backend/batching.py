@@ -13,13 +13,17 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxmc._backend import keys, tables
+from jaxmc._backend.flat import apply
 from jaxmc._backend.fusion import is_lattice_sum, lattice_sum
 from jaxmc._backend.jaxprs import on_its_own
+from jaxmc._backend.primitives import ELEMENTWISE
 from jaxmc._backend.softplus import is_logaddexp, logaddexp
 from jaxmc._backend.tables import Value, with_chains
 
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
+# These take the chains as one more axis, with no change.
+_UNARY = ELEMENTWISE - {"polynomial"} | {"convert_element_type", "reduce_sum", "reduce_max", "squeeze"}
 _RULES = {"dynamic_slice": tables.dynamic_slice, "gather": tables.gather}
 _RULES |= dict.fromkeys(
     ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), tables.scatter
@@ -49,18 +53,19 @@ def evaluate_for_chains(closed: core.ClosedJaxpr, inputs: Sequence[Value], num_c
 
 def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_chains: int) -> list[Value]:
     name, batched = eqn.primitive.name, any(flag for _, flag in operands)
-    if batched and name == "jit":
+    if not batched or (len(operands) == 1 and name in _UNARY):
+        return [(result, batched) for result in apply(eqn, [x for x, _ in operands]).values()]
+    if name == "jit":
         return evaluate_for_chains(eqn.params["jaxpr"], operands, num_chains)
-    if batched and (name in _ELEMENTWISE or is_logaddexp(eqn)):
+    if name in _ELEMENTWISE or is_logaddexp(eqn):
         arrays = [with_chains(x, eqn.outvars[0].aval.shape, num_chains) for x in operands]
         return [(eqn.primitive.bind(*arrays, **eqn.params) if name in _ELEMENTWISE else logaddexp(*arrays), True)]
-    if batched and name == "concatenate":
+    if name == "concatenate":
         arrays = [with_chains(x, var.aval.shape, num_chains) for x, var in zip(operands, eqn.invars, strict=True)]
         return [(jnp.concatenate(arrays, eqn.params["dimension"]), True)]
-    if batched and name in _RULES and (result := _RULES[name](eqn, operands, num_chains)) is not None:
+    if name in _RULES and (result := _RULES[name](eqn, operands, num_chains)) is not None:
         return [(result, True)]
     known = {var: x for var, x in zip(eqn.invars, operands, strict=True) if not isinstance(var, core.Literal)}
     variables, fn = on_its_own(jaxpr, eqn)
-    if batched:
-        fn = jax.vmap(fn, [-1 if known[var][1] else None for var in variables], -1)
-    return [(result, batched) for result in fn(*(known[var][0] for var in variables))]
+    fn = jax.vmap(fn, [-1 if known[var][1] else None for var in variables], -1)
+    return [(result, True) for result in fn(*(known[var][0] for var in variables))]

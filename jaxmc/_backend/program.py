@@ -63,10 +63,8 @@ class Program:
         if is_plain() or not self.primitives <= INTERPRETABLE:
             axes = [-1 if batched else None for _, batched in operands]
             return jax.vmap(lambda *x: self((), x), axes, -1)(*(x for x, _ in operands))
-        chains = next(x.shape[-1] for x, batched in operands if batched)
-        outputs, structure = jax.tree.flatten(self.output)
-        results = evaluate_for_chains(self.jaxpr, operands, chains)
-        return structure.unflatten(with_chains(x, like.shape, chains) for x, like in zip(results, outputs, strict=True))
+        arrays, batched = zip(*operands, strict=True)
+        return _interpreter(self, batched)(*arrays)
 
     def inputs(self, num_data: int) -> Any:
         """The tree of the inputs' shapes and dtypes."""
@@ -114,13 +112,32 @@ class Program:
         return terms.may_have_scale(self.jaxpr.jaxpr, num_data, size)
 
     def without_data(self, num_data: int, size: int) -> "Program":
-        """With constants for the terms that are wider than `size`. It must not be used as a key, since it is equal."""
-        return dataclasses.replace(self, jaxpr=terms.without_data(self.jaxpr, num_data, size))
+        """With constants for the terms that are wider than `size`."""
+        return _without_data(self, num_data, size)
 
     def may_overflow(self, bounds: list[Bound]) -> bool:
         """Given the size of each item of data that stands for a Python int, and None for the others."""
         jaxpr = self.jaxpr.jaxpr
         return any(bounds) and may_overflow(jaxpr, bounds + [None] * (len(jaxpr.invars) - len(bounds)))
+
+
+@functools.lru_cache(maxsize=128)
+def _interpreter(program: Program, batched: tuple[bool, ...]) -> Callable[..., Any]:
+    """Under `jit`, so that the stages of a run share its traces, and those of its derivatives."""
+
+    def model(*arrays: Any) -> Any:
+        operands, (outputs, structure) = list(zip(arrays, batched, strict=True)), jax.tree.flatten(program.output)
+        chains = next(x.shape[-1] for x, own in operands if own)
+        results = evaluate_for_chains(program.jaxpr, operands, chains)
+        return structure.unflatten(with_chains(x, like.shape, chains) for x, like in zip(results, outputs, strict=True))
+
+    return jax.jit(model)
+
+
+@functools.lru_cache(maxsize=128)
+def _without_data(program: Program, num_data: int, size: int) -> Program:
+    jaxpr, code = terms.without_data(program.jaxpr, num_data, size), (program.code, "without data", size)
+    return dataclasses.replace(program, jaxpr=jaxpr, code=code, digest=hash((program.digest, size)))
 
 
 @functools.lru_cache(maxsize=128)

@@ -18,7 +18,11 @@ Value = tuple[Any, bool]  # an array, and whether it has a chain axis
 
 def with_chains(value: Value, shape: tuple[int, ...], num_chains: int) -> jax.Array:
     array, batched = value
-    return jnp.broadcast_to(array if batched else jnp.expand_dims(array, -1), (*shape, num_chains))
+    own, whole = jnp.shape(array), (*shape, num_chains)
+    if batched and own == whole:
+        return array
+    first = len(shape) + batched - len(own)
+    return lax.broadcast_in_dim(array, whole, tuple(range(first, first + len(own))))
 
 
 def dynamic_slice(eqn: core.JaxprEqn, operands: Sequence[Value], num_chains: int) -> jax.Array | None:

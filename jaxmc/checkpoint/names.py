@@ -41,7 +41,7 @@ _FIELDS: dict[str, dict[str, str]] = {
     # The kernels
     "Adaptive": _same("step_size", "metric", "tuner", "latents", "blocked", "periods"),
     "Hamiltonian": _same("target_acceptance"),
-    "HMC": _same("trajectory_length") | {"substep_rate": ".caution"},
+    "HMC": _same("trajectory_length") | {"substep_rate": ".caution"} | _same("centre"),
     "Ensemble": _same("stretch"),
     "Conditional": _same("law"),
     "MetropolisHastings": _same("law"),

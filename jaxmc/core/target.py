@@ -1,7 +1,6 @@
 """The density that a kernel sees: the user's, or a conditional or tempered view of it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -231,13 +230,13 @@ class Model:
     def target(self) -> Target:
         if (density := self.density) is None:
             return Target(self.space, None, self.tiling)
-        narrow = functools.cache(lambda: density.without_data(self.space.layout.size))
+        size = self.space.layout.size
         return Target(
             self.space,
             density.over_chains,
             self.tiling,
             may_raise=density.program.may_raise,
-            without_data=(lambda position: narrow().over_chains(position)) if self.has_data else None,
+            without_data=(lambda position: density.without_data(size).over_chains(position)) if self.has_data else None,
             width=self.width,
             has_dear_values=density.cost.logarithms > max(_DEAR_SHARE * density.cost.value, _DEAR_SECONDS),
         )

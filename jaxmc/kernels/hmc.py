@@ -8,15 +8,16 @@ import jax.numpy as jnp
 
 from jaxmc.core.errors import check_positive, whole_number
 from jaxmc.core.target import Target
-from jaxmc.core.tree import PyTree, namespace, pytree, static
+from jaxmc.core.tree import PyTree, namespace, pytree, static, where
 from jaxmc.kernels.adaptive import UNSET, Point, or_default
 from jaxmc.kernels.base import Kernel, Setting, Traits
 from jaxmc.kernels.hmc_warmup import HMCWarmup
 from jaxmc.kernels.info import Info
-from jaxmc.kernels.leapfrog import Hamiltonian, settings
+from jaxmc.kernels.leapfrog import Hamiltonian, PhasePoint, settings
 from jaxmc.random.noise import Noise
 
 MAX_STEPS = 256  # at the full step size
+_FROM_NORMAL = 0.8  # the share of steps that propose from a normal that fits
 _FIRST_LENGTH = 1.6  # about a quarter period on a standard normal
 
 
@@ -54,10 +55,34 @@ class HMC(Hamiltonian):
     substep_rate: Any = 0.0  # the share of trajectories that take half or quarter steps, to enter narrow regions
     num_steps: int | None = static(default=None)
     nested: bool = static(default=False)  # as in `Setting`
+    centre: Any = None  # of the normal whose covariance is the metric, if the target of this run is all but that
 
     def advance(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         jitter, rounding, substeps = self.shared_draws(noise)
+        if self.centre is not None:
+            return self._mostly_from_normal(noise, target, state, *self.jittered_steps(jitter, rounding), substeps)
         return self.integrate(noise, target, state, *self.jittered_steps(jitter, rounding), substeps)
+
+    def _mostly_from_normal(
+        self, noise: Noise, target: Target, state: Point, step: jax.Array, wanted: Any, substeps: Any
+    ) -> tuple[Point, Info]:
+        """A quarter period of the normal's exact flow, or at times an ordinary trajectory, to get through any tails.
+
+        That flow swaps the whitened position with the momentum, so it proposes an independent draw for one evaluation.
+        It is taken as one free step from the centre, so that the log-density is compiled only once.
+        """
+        exact, start = noise["normal"].resized(1).uniform()[0] < _FROM_NORMAL, self.draw_momentum(noise, target, state)
+        centre, substeps = (
+            jnp.broadcast_to(self.centre[:, None], state.coordinates.shape),
+            jnp.where(exact, 1, substeps),
+        )
+        free = PhasePoint(dataclasses.replace(state, coordinates=centre), start.momentum, jnp.zeros_like(centre))
+        count = jnp.where(exact, 1, jnp.clip(wanted, 1, MAX_STEPS).astype(jnp.int32) * substeps)
+        end = self.follow(target, where(exact, free, start), jnp.where(exact, 1, step / substeps), count)
+        swapped = jnp.where(exact, self.metric.whiten(state.coordinates - centre), end.momentum)
+        point, info = self.decide(noise, start, dataclasses.replace(end, momentum=swapped))
+        failures = {name: info.events[name] & ~exact for name in ("divergent", "_rough")}  # of the integrator
+        return point, self.with_substep_events(info.with_events(**failures), substeps, wanted > 2 * MAX_STEPS)
 
     def shared_draws(self, noise: Noise) -> tuple[jax.Array, jax.Array, Any]:
         """For all chains alike: two uniforms, and the 1, 2 or 4 substeps that each step is cut into."""
@@ -107,7 +132,9 @@ class HMC(Hamiltonian):
     def bind(self, setting: Setting) -> Self:
         length = or_default(self.trajectory_length, _FIRST_LENGTH, setting.space.dtype)
         rate = namespace(self.substep_rate).asarray(self.substep_rate, setting.space.dtype)
-        return super().bind(setting)._with(trajectory_length=length, substep_rate=rate, nested=setting.nested)
+        return (
+            super().bind(setting)._with(trajectory_length=length, substep_rate=rate, nested=setting.nested, centre=None)
+        )
 
     def lengths(self) -> dict[str, Any]:
         """If the user gave neither, the trajectory's length follows the step size, and so keeps its number of steps."""
@@ -117,7 +144,8 @@ class HMC(Hamiltonian):
     def traits(self) -> Traits:
         def cost() -> jax.Array:
             count = self.num_steps or jnp.clip(self.trajectory_length / self.step_size, 1, MAX_STEPS)
-            return jnp.max(count * (1 + 2 * self.substep_rate))
+            each = jnp.max(count * (1 + 2 * self.substep_rate))
+            return each if self.centre is None else _FROM_NORMAL + (1 - _FROM_NORMAL) * each
 
         return dataclasses.replace(super().traits(), cost=cost)
 

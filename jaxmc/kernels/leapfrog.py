@@ -66,13 +66,20 @@ class Hamiltonian(Adaptive):
 
         Only the end's log-density is needed, so if that is dear, the steps do without.
         """
-        apart = target.has_dear_values and target.local is None and not (isinstance(count, int) and count == 1)
-        start, inner = self.draw_momentum(noise, target, state), dataclasses.replace(target, skips_values=apart)
-        end = jax.lax.fori_loop(0, count, lambda _, particle: self.leapfrog(inner, particle, step), start)
-        if apart:  # the point has only the Jacobian of any latents
-            logdensity = end.point.logdensity + target.free_logdensity(end.point.free)
-            end = dataclasses.replace(end, point=dataclasses.replace(end.point, logdensity=logdensity))
-        point, info = accept(noise, state, end.point, end.point.logdensity, -end.energy_above(start))
+        start, single = self.draw_momentum(noise, target, state), isinstance(count, int) and count == 1
+        if single or not target.has_dear_values or target.local is not None:
+            return self.decide(noise, start, self.follow(target, start, step, count))
+        end = self.follow(dataclasses.replace(target, skips_values=True), start, step, count)
+        logdensity = end.point.logdensity + target.free_logdensity(end.point.free)  # the first is any latents' Jacobian
+        return self.decide(
+            noise, start, dataclasses.replace(end, point=dataclasses.replace(end.point, logdensity=logdensity))
+        )
+
+    def follow(self, target: Target, start: PhasePoint, step: jax.Array, count: Any) -> PhasePoint:
+        return jax.lax.fori_loop(0, count, lambda _, particle: self.leapfrog(target, particle, step), start)
+
+    def decide(self, noise: Noise, start: PhasePoint, end: PhasePoint) -> tuple[Point, Info]:
+        point, info = accept(noise, start.point, end.point, end.point.logdensity, -end.energy_above(start))
         return self.reporting(point, info.with_events(**end.failures(start)))
 
     def _force(self, target: Target, point: Point) -> jax.Array:

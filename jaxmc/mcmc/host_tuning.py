@@ -25,6 +25,7 @@ from jaxmc.mcmc.execution import Execution
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.warmup import Pilots
 from jaxmc.random.noise import Noise
+from jaxmc.tuning.normality import normal_centre
 
 _WORTH_A_THREAD = 1e-4  # seconds for a gradient of each of its pilots
 _LEAST_BLOCK = 16  # pilots: one vector
@@ -62,9 +63,18 @@ def tune(job: Job, pilots: Any, key_bits: jax.Array, until: Any, refine: Any) ->
             moved = move(list(map(inputs, blocks)))
             state, info, picks = jax.tree.map(lambda *parts: np.concatenate(parts, -1), *moved)
             learnt = warmup.learn(seen, pilots, state, dataclasses.replace(info, evidence=state), picks.copy)
+            if learnt.schedule.step < learnt.schedule.search_end and _has_arrived(learnt):
+                learnt = dataclasses.replace(learnt, schedule=learnt.schedule.cut_short())
             leaves, structure = jax.tree.flatten(learnt)
             pilots = structure.unflatten(map(np.asarray, leaves, dtypes))  # NumPy widens more readily than JAX
     return with_inverses(pilots, False)
+
+
+def _has_arrived(pilots: Any) -> bool:
+    """It is asked just before each fit, since a metric flatters the points that it was fitted to."""
+    kernel = pilots.kernel.kernel
+    due = kernel.tuner.steps_since_fit + 1 == kernel.tuner.interval(kernel.metric, len(kernel.step_size))
+    return bool(due) and kernel.latents is None and normal_centre(pilots.state, kernel.metric) is not None
 
 
 @compiled(quick=lambda job, *_: job.model.cost < 2e-5)

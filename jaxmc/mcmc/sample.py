@@ -28,7 +28,7 @@ from jaxmc.core.tree import PyTree
 from jaxmc.distributions.law import Law
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, restart
 from jaxmc.kernels.faults import audit
-from jaxmc.kernels.hmc import hmc
+from jaxmc.kernels.hmc import HMC, hmc
 from jaxmc.kernels.jumping import may_jump, without_jumps
 from jaxmc.kernels.tempering import ParallelTempering
 from jaxmc.mcmc import ladder, size, warmup
@@ -37,10 +37,10 @@ from jaxmc.mcmc.checkpointing import checkpointing, saved_choices
 from jaxmc.mcmc.cycles import look_for_cycles
 from jaxmc.mcmc.driver import Driver, Extras, driving
 from jaxmc.mcmc.execution import Execution
+from jaxmc.mcmc.geometry import metric_rank, settled, with_rank
 from jaxmc.mcmc.init import Starts
 from jaxmc.mcmc.job import Job, Plan, free_pilots, padded
 from jaxmc.mcmc.loop import Chains, Segment
-from jaxmc.mcmc.rank import metric_rank, trimmed, with_rank
 from jaxmc.mcmc.run import History, Run
 from jaxmc.mcmc.sharding import as_mesh
 from jaxmc.mcmc.standardize import may_standardize
@@ -190,7 +190,8 @@ def sample(
             )
             pilots, weighed = driver.tune(kernel, pilots, times, may)
         kernel, state, calibration, findings = warmup.clone(job, pilots, weighed, start_mass)
-        kernel = trimmed(kernel) if rank and not execution.traced else kernel
+        if num_warmup != 0 and not execution.traced:
+            kernel = settled(job, kernel, (weighed or pilots).state)
         findings |= _known(look_for_cycles(job, kernel, state, key_bits))
         chains, past = _calibrated(driver, driver.allocate(kernel, state, calibration)), Past(np.int32(0), np.int32(0))
 
@@ -227,6 +228,8 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
     num_draws, _ = _length(num_draws, run.history.thin)
     check_current((run.job, run.kernel))
     live, kernel = (run.job, run.kernel) if args is None else with_args((run.job, run.kernel), as_args(args))
+    if args is not None and isinstance(kernel, HMC):
+        kernel = kernel._with(centre=None)  # which fitted another target
     causes = influence((live, kernel, run.causes if args is None else None))
     job, kernel, state, history = stopped((live, kernel, run.state, run.history))
     execution = Execution.of(kernel, (job, state, history), job.plan.mesh)

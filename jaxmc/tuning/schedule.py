@@ -11,6 +11,7 @@ import numpy as np
 from jaxmc.core.tree import either, namespace, pytree
 from jaxmc.tuning.culling import Discards, cull
 
+_SHORT_REFINEMENT = np.int32(12)  # steps, in which the step size alone settles
 _SEEN = 256  # pilots whose quartiles are taken
 # How far an interquartile range may change, and a median move in units of it, in a window that counts as steady. Both
 # are several times the sampling error of 64 pilots.
@@ -67,6 +68,13 @@ class Schedule:
 
     def goes_on(self, until: Any, refine: Any) -> Any:
         return (self.step < until) & (self.step < self.search_end + refine * self.refinement)
+
+    def cut_short(self) -> "Schedule":
+        """In NumPy: for pilots that are known to have arrived, and whose metric is known to fit."""
+        end = self.step + np.int32(1)
+        return dataclasses.replace(
+            self, window_end=end, search_end=end, refinement=np.minimum(self.refinement, _SHORT_REFINEMENT)
+        )
 
     def least_left(self) -> int:
         """In NumPy: the steps to come, if the search ends with this window."""

@@ -71,14 +71,16 @@ class Tuner:
         scatter = self.scatter.add(*differences)
         return Tuner(phase.searching, scatter, self.steps_since_fit + 1, local_scale[..., phase.parents], self.inverse)
 
+    def interval(self, metric: Metric, num_pilots: int) -> int:
+        """The steps between fits. A step along the gradient gives a nearly independent point, and a walk takes 3 d."""
+        interval = 2 + metric.dimension // (32 if self._gradients else 2)
+        dear = self.inverse is not None and num_pilots >= _MANY_PILOTS and platform() != "cpu"
+        return max(interval, _ACCELERATOR_INTERVAL) if dear else interval
+
     def refit(self, step_size: jax.Array, metric: Metric, phase: Phase) -> tuple["Tuner", jax.Array, Metric]:
         """A new metric, if the phase allows one and enough has been seen, and the step size that goes with it."""
         size, steps, local_scale = metric.dimension, self.steps_since_fit, self.local_scale
-        # A step along the gradient gives a nearly independent point. A random walk takes about 3 d steps to do so.
-        interval = 2 + size // (32 if self._gradients else 2)
-        if self.inverse is not None and len(step_size) >= _MANY_PILOTS and platform() != "cpu":
-            interval = max(interval, _ACCELERATOR_INTERVAL)
-        due = phase.refit & (steps >= interval)
+        due = phase.refit & (steps >= self.interval(metric, len(step_size)))
         independent = self.scatter.count if self._gradients else len(step_size) * (0.5 + steps / (3 * size))
 
         def fit(old: tuple[Metric, Metric | None]) -> tuple[Metric, Metric | None]:
