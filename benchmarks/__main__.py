@@ -21,6 +21,7 @@ SECTIONS = [
     "hard",
     "independent",
     "calibration",
+    "width",
     "overheads",
     "scaling",
     "backend",

@@ -8,7 +8,6 @@ both passes of reverse mode, and no tape is kept.
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,10 +22,8 @@ from jaxmc._backend.row_rules import keeps_rows, params_for, row_axis, sums_rows
 from jaxmc._backend.switch import is_plain
 from jaxmc._backend.tracers import platform
 
-_TILE = 2 ** int(
-    os.environ.get("TILE", 15)
-)  # elements of a tile's largest array. A few of them fit in a core's second cache.
-_LEAST_TILES = int(os.environ.get("LT", 4))  # with fewer, the arrays nearly fit as they are
+_TILE = 2**15  # elements of a tile's largest array. A few of them fit in a core's second cache.
+_LEAST_TILES = 4  # with fewer, the arrays nearly fit as they are
 _LEAST_ROWS = 8  # in a tile
 _MOST_LENGTHS = 4  # of different data sets
 _MOST_PASSES = 3  # over the rows, each of which repeats the work of those before it

@@ -73,6 +73,11 @@ def test_a_discrete_site_is_refused():
         jaxmc.from_numpyro(lambda: numpyro.sample("k", nd.Bernoulli(0.5)))
 
 
+def test_from_numpyro_compiles_nothing(compilations):
+    jaxmc.from_numpyro(schools, EIGHT_SCHOOLS["sigma"], y=EIGHT_SCHOOLS["y"])
+    assert not compilations
+
+
 def test_numpyro_distributions_as_proposals_and_conditionals():
     def target(p):
         return normal(p["x"] - p["u"]) + jnp.where((p["u"] > 0) & (p["u"] < 3), 0, -jnp.inf)
