@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 import jaxmc
-from benchmarks import local_models, posteriors, tempering, walk
+from benchmarks import local_models, posteriors, real_models, tempering, walk
 from benchmarks.default import ours
 from benchmarks.measure import header, key, row, timed
 from benchmarks.overheads import fresh
 from examples import ising
-from jaxmc._backend import batching, compiled, program
+from jaxmc._backend import batching, compiled, program, rows
 from jaxmc.mcmc import execution
 
 
@@ -36,6 +36,8 @@ JOBS = {
     "walk, eight schools": walking(walk.schools, 10, 0.75, 1000),
     "hmc, eight schools": lambda: jaxmc.sample(key(), walk.schools, jnp.zeros(10), num_draws=500).draws,
     "hmc, logistic": lambda: jaxmc.sample(key(), walk.logistic, jnp.zeros(24), num_chains=256, num_draws=50).draws,
+    "hmc, softmax": lambda: ours(real_models.softmax().posterior, num_warmup=30).draws,
+    "hmc, counts by group": lambda: ours(real_models.counts().posterior, num_warmup=30).draws,
     "first call, eight schools": lambda: ours(posteriors.eight_schools()).draws,
 }
 
@@ -59,6 +61,8 @@ WITHOUT = {  # how to turn it off, and the job on which it matters most
     "short loops": (lambda: everywhere("unfused", lambda fn, sizes, *args: fn(*sizes, *args)), "walk, eight schools"),
     "our logaddexp": (lambda: setattr(batching, "is_logaddexp", lambda _: False), "hmc, logistic"),
     "tables in place": (lambda: without_rules("scatter", "dynamic_slice"), "LDA"),
+    "tiles of rows": (lambda: setattr(rows, "is_plain", lambda: True), "hmc, softmax"),
+    "look-ups by group": (lambda: without_rules("gather"), "hmc, counts by group"),
     "our jax.random": (lambda: without_rules("random"), "Potts, metropolis"),
     "sums by rows": (lambda: setattr(batching, "is_lattice_sum", lambda _: False), "tempered Ising"),
     "options for fast code": (lambda: setattr(compiled, "FAST_CODE", {}), "hmc, eight schools"),

@@ -5,6 +5,7 @@ Every measurement has a new process. What is sampled is the NumPyro model, and f
 
 import math
 import multiprocessing
+import resource
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -14,8 +15,8 @@ import jax
 import numpy as np
 
 import jaxmc
-from benchmarks.measure import header, installed, key, row
-from benchmarks.real_models import FROM_POSTERIORDB, MODELS
+from benchmarks.measure import header, installed, key, row, timed
+from benchmarks.real_models import FROM_POSTERIORDB, MODELS, logistic
 
 WANTED, WARMUP, DRAWS = 1000, 500, 2000  # the least bulk ESS; and the peers' steps in each of two chains
 FEWER_DRAWS = {"election": 25}  # at 1,024 chains, where 100 would take many minutes
@@ -130,7 +131,18 @@ def nutpie_radon(folder):
     return max(fits, key=lambda fit: fit.rate)
 
 
+def gradient(rows, chains=64):
+    """Microseconds for one chain's leapfrog step in the logistic regression, by `kernel.step`, and the peak MB."""
+    posterior, kernel, steps = logistic(rows=rows).posterior, jaxmc.hmc(1e-4, 10), max(10**5 // rows, 1)
+    state = kernel.init(key(), posterior.logdensity, jaxmc.per_chain({"beta": np.zeros((chains, 20), np.float32)}))
+    seconds = timed(lambda: kernel.step(key(), posterior.logdensity, state, num_steps=steps))[0]
+    return seconds * 1e6 / (10 * steps * chains), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
 def main(options):
+    header("Logistic regression, rows", "us a leapfrog step of one chain", "Peak MB")
+    for rows in (10**4, 10**5, 10**6):
+        row(rows, *in_new_process(gradient, rows))
     if not installed("numpyro"):
         return
     folder, ratios = options.posteriordb, []

@@ -91,7 +91,7 @@ def params_for(eqn: core.JaxprEqn, rows: int, tile: int) -> dict[str, Any]:
 
 def _is_ambiguous(eqn: core.JaxprEqn, rows: int) -> bool:
     """Whether that length is also another axis's, or that of the vectors of an index."""
-    shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
+    shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
     indexes = eqn.primitive.name in ("gather", "scatter-add")
     return any(shape.count(rows) > 1 for shape in shapes) or (indexes and shapes[1][-1] == rows)
 

@@ -83,8 +83,10 @@ class _Plan:
         def is_wide(var: Any) -> bool:
             return row_axis(var, rows) is not None and var.aval.size > least
 
-        in_tiles, stage, varying = set(), {}, set(flat.invars[fixed:])
-        inner, reductions, others = [], [], []
+        in_tiles: set[core.Var] = set()
+        stage: dict[core.Var, int] = {}  # the passes that come before each variable
+        inner, reductions, others = (list[core.JaxprEqn]() for _ in range(3))
+        varying = set(flat.invars[fixed:])
         for eqn in flat.eqns:
             given, wide = variables(eqn), any(map(is_wide, eqn.outvars))
             reduces = not wide and not in_tiles.isdisjoint(given) and (keeps_rows(eqn, rows) or sums_rows(eqn, rows))

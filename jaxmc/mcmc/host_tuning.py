@@ -62,7 +62,7 @@ def tune(job: Job, pilots: Any, key_bits: jax.Array, until: Any, refine: Any) ->
         while pilots.schedule.goes_on(until, refine):
             moved = move(list(map(inputs, blocks)))
             state, info, picks = jax.tree.map(lambda *parts: np.concatenate(parts, -1), *moved)
-            learnt = warmup.learn(seen, pilots, state, dataclasses.replace(info, evidence=state), picks.copy)
+            learnt: Any = warmup.learn(seen, pilots, state, dataclasses.replace(info, evidence=state), picks.copy)
             if learnt.schedule.step < learnt.schedule.search_end and _has_arrived(learnt):
                 learnt = dataclasses.replace(learnt, schedule=learnt.schedule.cut_short())
             leaves, structure = jax.tree.flatten(learnt)

@@ -169,7 +169,7 @@ class Scatter:
             shape /= 1 + shrink[0, 0]
         return Metric(matmul(factor, linalg.cholesky(shape)))
 
-    def _with_low_rank(self, old: Metric) -> Metric:
+    def _with_low_rank(self, old: Any) -> Metric:
         """The diagonal and the low-rank map are fitted in turn, twice, since strong directions distort the diagonal.
 
         They start from no map. Otherwise each could go on undoing the other along a single coordinate.
