@@ -16,7 +16,7 @@ from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import has_chain_axis, is_key
 from jaxmc.kernels.base import Kernel
 from jaxmc.mcmc.draw_buffer import HostDraws, buffer_shape
-from jaxmc.mcmc.host_tuning import count_threads
+from jaxmc.mcmc.execution import count_threads
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.loop import Chains, Segment, advance, allocate
 from jaxmc.mcmc.storage import DrawBuffer

@@ -6,9 +6,15 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxmc._backend.fusion import VECTOR
+from jaxmc._backend.machine import count_cores
 from jaxmc._backend.thread_pool import may_use_threads
 from jaxmc._backend.tracers import committed, is_traced, platform, staging
+from jaxmc.core.target import Model
+from jaxmc.core.tiles import power_of_two
 from jaxmc.kernels.base import Kernel
+
+_WORTH_A_THREAD = 1e-4  # seconds for a gradient of each of its chains
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,3 +39,8 @@ class Execution:
     @property
     def one_cpu(self) -> bool:
         return self.platform == "cpu" and self.mesh is None
+
+
+def count_threads(model: Model, chains: int) -> int:
+    """That are worth starting for one gradient of so many chains. Each gets a whole vector of them."""
+    return power_of_two(int(min(count_cores(), chains / VECTOR, chains * model.cost / _WORTH_A_THREAD)))

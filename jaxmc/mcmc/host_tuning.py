@@ -11,33 +11,23 @@ import jax
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
-from jaxmc._backend.machine import count_cores
+from jaxmc._backend.fusion import VECTOR
 from jaxmc._backend.thread_pool import on_threads
 from jaxmc.core.devices import to_host
-from jaxmc.core.target import Model
-from jaxmc.core.tiles import power_of_two
 from jaxmc.core.tree import count_chains, take_chains
 from jaxmc.kernels.adaptive import Point, with_inverses
 from jaxmc.kernels.hmc_warmup import HMCWarmup
 from jaxmc.kernels.info import Info
 from jaxmc.mcmc import warmup
-from jaxmc.mcmc.execution import Execution
+from jaxmc.mcmc.execution import Execution, count_threads
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.warmup import Pilots
 from jaxmc.random.noise import Noise
 from jaxmc.tuning.normality import normal_centre
 
-_WORTH_A_THREAD = 1e-4  # seconds for a gradient of each of its pilots
-_LEAST_BLOCK = 16  # pilots: one vector
-
 
 def suits(job: Job, execution: Execution) -> bool:
     return execution.threads and job.is_costly
-
-
-def count_threads(model: Model, pilots: int) -> int:
-    """That are worth starting for one gradient of so many."""
-    return power_of_two(int(min(count_cores(), pilots / _LEAST_BLOCK, pilots * model.cost / _WORTH_A_THREAD)))
 
 
 def tune(job: Job, pilots: Any, key_bits: jax.Array, until: Any, refine: Any) -> Pilots:
@@ -47,7 +37,7 @@ def tune(job: Job, pilots: Any, key_bits: jax.Array, until: Any, refine: Any) ->
         dataclasses.replace(job, model=dataclasses.replace(job.model, space=to_host(job.model.space))),
     )
     threads = count_threads(job.model, count)
-    size = count // threads if count % (threads * _LEAST_BLOCK) == 0 else count
+    size = count // threads if count % (threads * VECTOR) == 0 else count
     blocks, pilots = (
         [slice(first, first + size) for first in range(0, count, size)],
         with_inverses(to_host(pilots), True),

@@ -149,11 +149,7 @@ def sample(
     )
     live = Job(model, recorded, plan, isinstance(record, Streaming), tempering)
     check_memory(live, kernel, num_draws, execution)
-    goal, most = None, min(most_draws(live, execution), (2**31 - 1) // thin)
-    if min_ess is not None:
-        goal = size.Goal(min_ess, True, most, num_chains)
-    elif may_shrink and may_grow and num_chains < size.CHAINS:  # it takes no longer than a cheap model's size would
-        goal = size.Goal(size.ESS, False, min(most, size.DRAWS * size.CHAINS // num_chains), num_chains)
+    goal = size.Goal.of(min_ess, may_shrink and may_grow, num_chains, most_draws(live, execution, thin))
     causes, (job, kernel, starts) = influence((live, kernel, starts)), stopped((live, kernel, starts))
     sizes = {
         "num_chains": num_chains,

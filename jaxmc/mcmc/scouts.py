@@ -14,7 +14,7 @@ from jaxmc._backend.thread_pool import on_threads
 from jaxmc.core.target import Model
 from jaxmc.core.tree import namespace, take_chains
 from jaxmc.kernels.adaptive import Point, Warmup
-from jaxmc.mcmc.host_tuning import count_threads
+from jaxmc.mcmc.execution import count_threads
 from jaxmc.mcmc.job import Job
 from jaxmc.tuning.climb import Climbers, Move, climb
 

@@ -47,6 +47,15 @@ class Goal:
     num_chains: int
     _last: tuple[int, Any] = 0, 0.0  # the draws, and their ESS
 
+    @staticmethod
+    def of(min_ess: float | None, by_default: bool, num_chains: int, most_draws: int) -> "Goal | None":
+        """A size that is wholly `by_default`, and smaller than usual, may grow back to the usual number of draws."""
+        if min_ess is not None:
+            return Goal(min_ess, True, most_draws, num_chains)
+        if by_default and num_chains < CHAINS:
+            return Goal(ESS, False, min(most_draws, DRAWS * CHAINS // num_chains), num_chains)
+        return None
+
     def draws_needed(self, packs: Any) -> int:
         """As many as the `(chain, draw, entry)` packs have, if those are enough or more would not help."""
         (before, had), (count, ess) = self._last, self._measure(packs)

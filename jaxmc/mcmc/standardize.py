@@ -40,7 +40,8 @@ def may_standardize(job: Job, kernel: Kernel, times: Any, traced: bool) -> bool:
         return False
     if not (latest(times) > 0 and 1 < kernel.dimension <= MAX_SIZE and job.model.may_have_scale):
         return False
-    return not traced or _has_second_derivative(job.model)  # a direct call asks only once it has found latents
+    # That takes a long trace, so a direct call that is known to have gradients asks only once it has found latents.
+    return (kernel.uses_gradient and not traced) or _has_second_derivative(job.model)
 
 
 def _has_second_derivative(model: Model) -> bool:

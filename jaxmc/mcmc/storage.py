@@ -161,10 +161,15 @@ def device_memory(inputs: PyTree, execution: Execution) -> float | None:
     return memory_bytes() / (1 if mesh is None else len(mesh.local_devices))
 
 
-def most_draws(job: Job, execution: Execution) -> int:
+def most_draws(job: Job, execution: Execution, thin: int) -> int:
     """That a run may grow to. It holds the old draws beside the new, and reading them may need as much again."""
     each_draw = job.plan.padded_chains * sum(dtype.itemsize * count for dtype, count in job.pack_sizes)
-    return int(min(min(memory_bytes(), device_memory(job, execution) or math.inf) / (3 * max(each_draw, 1)), 2**30))
+    return int(
+        min(
+            min(memory_bytes(), device_memory(job, execution) or math.inf) / (3 * max(each_draw, 1)),
+            (2**31 - 1) // thin,
+        )
+    )
 
 
 def check_memory(job: Job, kernel: Kernel, num_draws: int, execution: Execution) -> None:
