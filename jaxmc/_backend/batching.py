@@ -20,10 +20,10 @@ from jaxmc._backend.primitives import ELEMENTWISE
 from jaxmc._backend.softplus import is_logaddexp, logaddexp
 from jaxmc._backend.tables import Value, with_chains
 
-_ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
-_ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
-# These take the chains as one more axis, with no change.
-_UNARY = ELEMENTWISE - {"polynomial"} | {"convert_element_type", "reduce_sum", "reduce_max", "squeeze"}
+_BROADCAST = {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "select_n", "atan2"}
+_BROADCAST |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
+# With one operand, these take the chains as one more axis.
+_AS_IT_IS = ELEMENTWISE | {"convert_element_type", "reduce_sum", "reduce_max", "squeeze"}
 _RULES = {"dynamic_slice": tables.dynamic_slice, "gather": tables.gather}
 _RULES |= dict.fromkeys(
     ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), tables.scatter
@@ -53,13 +53,13 @@ def evaluate_for_chains(closed: core.ClosedJaxpr, inputs: Sequence[Value], num_c
 
 def _apply(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, operands: list[Value], num_chains: int) -> list[Value]:
     name, batched = eqn.primitive.name, any(flag for _, flag in operands)
-    if not batched or (len(operands) == 1 and name in _UNARY):
+    if not batched or (len(operands) == 1 and name in _AS_IT_IS):
         return [(result, batched) for result in apply(eqn, [x for x, _ in operands]).values()]
     if name == "jit":
         return evaluate_for_chains(eqn.params["jaxpr"], operands, num_chains)
-    if name in _ELEMENTWISE or is_logaddexp(eqn):
+    if name in _BROADCAST or is_logaddexp(eqn):
         arrays = [with_chains(x, eqn.outvars[0].aval.shape, num_chains) for x in operands]
-        return [(eqn.primitive.bind(*arrays, **eqn.params) if name in _ELEMENTWISE else logaddexp(*arrays), True)]
+        return [(eqn.primitive.bind(*arrays, **eqn.params) if name in _BROADCAST else logaddexp(*arrays), True)]
     if name == "concatenate":
         arrays = [with_chains(x, var.aval.shape, num_chains) for x, var in zip(operands, eqn.invars, strict=True)]
         return [(jnp.concatenate(arrays, eqn.params["dimension"]), True)]

@@ -9,7 +9,7 @@ from jaxmc._backend.jaxprs import dependent, inner_jaxprs
 from jaxmc._backend.work import FACTORISATIONS, OPEN_TURNS, multiplications
 
 # Seconds for each element, of one core with AVX2 that has many chains in its vectors. They are good to a factor of 3.
-_SIMPLE, _MULTIPLY_ADD, _IN_A_FACTORISATION = 5e-11, 4e-11, 2e-10
+_SIMPLE, MULTIPLY_ADD, _IN_A_FACTORISATION = 5e-11, 4e-11, 2e-10
 _LOGARITHMS = {"log": 8e-10, "log1p": 1.5e-9, "log2": 8e-10, "lgamma": 8e-9}  # whose derivatives do not need them
 _OTHERS = dict.fromkeys(("div", "sqrt", "rsqrt", "gather", "scatter", "scatter-add", "cumsum"), 2e-10)
 _OTHERS |= dict.fromkeys(("exp", "expm1", "exp2", "logistic", "tanh", "erf"), 5e-10)
@@ -49,7 +49,7 @@ def _of_equation(eqn: core.JaxprEqn) -> Cost:
     if name in _FREE:
         return Cost(0, 0)
     if products := multiplications(eqn):
-        return Cost(products * (_IN_A_FACTORISATION if name in FACTORISATIONS else _MULTIPLY_ADD), 0)
+        return Cost(products * (_IN_A_FACTORISATION if name in FACTORISATIONS else MULTIPLY_ADD), 0)
     touched = [eqn.invars[_IN_PLACE[name]]] if name in _IN_PLACE else eqn.invars if "reduce" in name else eqn.outvars
     elements = max((math.prod(getattr(var.aval, "shape", ())) for var in touched), default=0)
     logarithms = elements * _LOGARITHMS.get(name, 0)

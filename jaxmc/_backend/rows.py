@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jaxmc._backend.flat import Flat, Values, apply, needed, read, variables
@@ -38,8 +39,15 @@ def in_row_tiles(fn: Callable[..., Any], width: int, num_chains: int, *args: Any
     leaves = jax.tree.leaves(args)
     whole, fixed, inputs = closed.jaxpr, len(closed.consts), (*closed.consts, *leaves)
 
-    def plain(*inputs: jax.Array) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(whole, inputs[:fixed], *inputs[fixed:])
+    def derivative(primals: Any, tangents: Any) -> Any:
+        """Of the function as it was, since inlining drops any custom rules. Data that is fixed gets no tangent."""
+        moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
+
+        def untiled(moved: Values) -> list[jax.Array]:
+            inputs = [moved.get(i, x) for i, x in enumerate(primals)]
+            return jax.core.eval_jaxpr(whole, inputs[:fixed], *inputs[fixed:])
+
+        return jax.jvp(untiled, ({i: primals[i] for i in moving},), (moving,))
 
     least, tiled = max(x.size for x in leaves), None
     flat = Flat.of(closed)
@@ -49,8 +57,8 @@ def in_row_tiles(fn: Callable[..., Any], width: int, num_chains: int, *args: Any
             tiled = plan.evaluate
     if tiled is None:
         return fn(*args)
-    result = jax.custom_jvp(tiled)  # since inlining drops any custom rules
-    result.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    result = jax.custom_jvp(tiled)
+    result.defjvp(derivative, symbolic_zeros=True)
     return jax.tree.structure(output).unflatten(result(*inputs))
 
 
@@ -96,8 +104,8 @@ class _Plan:
             if wide and keeps_rows(eqn, rows):
                 inner.append(eqn)
                 in_tiles.update(eqn.outvars)
-        read = [var for eqn in inner + reductions for var in variables(eqn) if var not in in_tiles]
-        whole, passes = needed(others, [*flat.outvars, *read]), max(stage.values(), default=0)
+        sources = [var for eqn in inner + reductions for var in variables(eqn) if var not in in_tiles]
+        whole, passes = needed(others, [*flat.outvars, *sources]), max(stage.values(), default=0)
         if not 0 < passes <= _MOST_PASSES or any(
             is_wide(var) and var in varying for eqn in whole for var in eqn.outvars
         ):
@@ -139,8 +147,9 @@ class _Plan:
 
             @functools.cache
             def fresh(var: core.Var) -> jax.Array:
+                """With zeros in the rows that an earlier tile has counted."""
                 x, axis = take(var), row_axis(var, rows)
-                if rows % tile == 0 or var not in made:
+                if rows % tile == 0:
                     return x
                 numbers = lax.broadcasted_iota(start.dtype, x.shape, axis)
                 return lax.select(numbers >= turn * tile - start, x, jnp.zeros_like(x))
@@ -157,7 +166,8 @@ class _Plan:
                     (var,), (_, indices, updates) = eqn.outvars, eqn.invars
                     sums[var] = _Sum(apply(eqn, [sums[var].total, take(indices), fresh(updates)])[var])
                 else:
-                    ((var, term),) = apply(eqn, list(map(fresh, eqn.invars))).items()
+                    operands = [fresh(var) if var in made else take(var) for var in eqn.invars]  # one is enough
+                    ((var, term),) = apply(eqn, operands).items()
                     sums[var] = sums[var].add(term)
             return list(sums.values())
 

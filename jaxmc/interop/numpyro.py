@@ -7,6 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.compiled import compiled
+from jaxmc._backend.tracers import is_traced
+from jaxmc.core.errors import happened
+
 
 def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
     """`logdensity`, `init` and `record` for `jaxmc.sample(key, **...)`, from `model(*args, **kwargs)`.
@@ -24,17 +28,24 @@ def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[s
     from numpyro.distributions.transforms import biject_to
     from numpyro.infer import init_to_feasible, util
 
-    def start() -> dict[str, jax.Array]:
+    def sites() -> dict[str, Any]:
         feasible = handlers.substitute(handlers.seed(model, 0), substitute_fn=_continuous_only(init_to_feasible))
-        sites = handlers.trace(feasible).get_trace(*args, **kwargs)
-        return {
+        return handlers.trace(feasible).get_trace(*args, **kwargs)
+
+    def outline() -> tuple[dict[str, jax.Array], list[jax.Array]]:
+        found = {name: site for name, site in sites().items() if site["type"] == "sample"}
+        start = {
             name: jnp.zeros(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"])))
-            for name, site in sites.items()
+            for name, site in found.items()
             if _is_latent(site)
         }
+        return start, [valid for site in found.values() for valid in _validity(site["fn"])]
 
-    # Only traced: run eagerly, the model would compile each of its operations.
-    init = {name: np.zeros(like.shape, like.dtype) for name, like in jax.eval_shape(start).items()}
+    # Run eagerly, the model would compile each of its operations. So it is run only if NumPyro will refuse it.
+    start, checks = jax.eval_shape(outline)
+    if checks and happened(compiled(tiny=lambda: True)(lambda: ~jnp.stack(outline()[1]).all())()):
+        sites()
+    init = {name: np.zeros(like.shape, like.dtype) for name, like in start.items()}
     if not init:
         raise ValueError("The model has no latent sample sites.")
 
@@ -45,6 +56,28 @@ def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[s
         return util.constrain_fn(model, args, kwargs, position, return_deterministic=True)
 
     return {"logdensity": logdensity, "init": init, "record": record}
+
+
+def _validity(law: Any) -> list[jax.Array]:
+    """Whether each traced parameter is valid, which NumPyro cannot check, in `law` and the laws that it is made of.
+
+    A bad scale, or a number that is not real, needs no check, since it leaves the log-density NaN.
+    """
+    from numpyro.distributions import Distribution, constraints
+
+    def is_part(node: Any) -> bool:
+        return isinstance(node, Distribution) and node is not law
+
+    if not isinstance(law, Distribution):
+        return []
+    own = [
+        jnp.all(constraint(value))
+        for name, value in law.get_args().items()
+        if is_traced(value) and name != "scale"
+        if (constraint := law.arg_constraints[name]) not in (constraints.real, constraints.real_vector)
+        if not constraints.is_dependent(constraint)
+    ]
+    return own + [valid for part in jax.tree.leaves(law, is_part) if is_part(part) for valid in _validity(part)]
 
 
 def _is_latent(site: dict[str, Any]) -> bool:

@@ -244,5 +244,5 @@ def as_scale(scale: PyTree) -> PyTree:
         return isinstance(node, list) and all(isinstance(item, int | float) for item in node)
 
     scale = jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_vector(leaf) else leaf, scale, is_leaf=is_vector)
-    check_positive("scale", scale)
+    check_positive("scale", scale.factor if isinstance(scale, Metric) else scale)
     return scale

@@ -72,10 +72,8 @@ class HMC(Hamiltonian):
         It is taken as one free step from the centre, so that the log-density is compiled only once.
         """
         exact, start = noise["normal"].resized(1).uniform()[0] < _FROM_NORMAL, self.draw_momentum(noise, target, state)
-        centre, substeps = (
-            jnp.broadcast_to(self.centre[:, None], state.coordinates.shape),
-            jnp.where(exact, 1, substeps),
-        )
+        centre = jnp.broadcast_to(self.centre[:, None], state.coordinates.shape)
+        substeps = jnp.where(exact, 1, substeps)
         free = PhasePoint(dataclasses.replace(state, coordinates=centre), start.momentum, jnp.zeros_like(centre))
         count = jnp.where(exact, 1, jnp.clip(wanted, 1, MAX_STEPS).astype(jnp.int32) * substeps)
         end = self.follow(target, where(exact, free, start), jnp.where(exact, 1, step / substeps), count)

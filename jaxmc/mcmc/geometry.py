@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jaxmc._backend.cost import MULTIPLY_ADD
 from jaxmc.core.devices import to_host
 from jaxmc.core.target import Model
 from jaxmc.kernels.adaptive import DENSE_WITH_GRADIENTS, Point
@@ -15,7 +16,7 @@ from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.normality import normal_centre
 
 _MOST_DIMENSIONS = 4096  # beyond which the few hundred draws of a fit show too little
-_PRODUCTS = 4 * RANK * 4e-11  # seconds of a CPU, for each dimension in a leapfrog step
+_PRODUCTS = 4 * RANK * MULTIPLY_ADD  # seconds of a CPU, for each dimension in a leapfrog step
 
 
 def metric_rank(kernel: Kernel, model: Model, execution: Execution) -> int:
@@ -45,6 +46,6 @@ def settled(job: Job, kernel: Any, pilots: Point) -> Kernel:
         low_rank = to_host(kernel.metric.low_rank).trimmed()
         kernel = kernel._with(metric=dataclasses.replace(kernel.metric, low_rank=low_rank))
     as_tuned = type(kernel) is HMC and not kernel.fixed and kernel.num_steps is None
-    if as_tuned and job.is_costly and kernel.latents is None and kernel.periods is None:
+    if as_tuned and job.is_costly and kernel.latents is None and kernel.periods is None and not to_host(kernel.blocked):
         return kernel._with(centre=normal_centre(*to_host((pilots, kernel.metric))))
     return kernel

@@ -32,16 +32,12 @@ def suits(job: Job, execution: Execution) -> bool:
 
 def tune(job: Job, pilots: Any, key_bits: jax.Array, until: Any, refine: Any) -> Pilots:
     """As `warmup.tune`."""
-    count, seen = (
-        job.plan.num_pilots,
-        dataclasses.replace(job, model=dataclasses.replace(job.model, space=to_host(job.model.space))),
-    )
+    count = job.plan.num_pilots
+    seen = dataclasses.replace(job, model=dataclasses.replace(job.model, space=to_host(job.model.space)))  # by NumPy
     threads = count_threads(job.model, count)
     size = count // threads if count % (threads * VECTOR) == 0 else count
-    blocks, pilots = (
-        [slice(first, first + size) for first in range(0, count, size)],
-        with_inverses(to_host(pilots), True),
-    )
+    blocks = [slice(first, first + size) for first in range(0, count, size)]
+    pilots = with_inverses(to_host(pilots), True)
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(pilots)]
 
     def inputs(block: slice) -> tuple[Any, ...]:

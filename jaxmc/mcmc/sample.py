@@ -108,13 +108,13 @@ def sample(
     """
     given = _Given(logdensity, record, kernel, args)
     key_bits, args, mesh = seed(key), as_args(args), as_mesh(devices)
-    may_shrink, may_grow = isinstance(num_chains, _Default), isinstance(num_draws, _Default)
+    default_chains, default_draws = isinstance(num_chains, _Default), isinstance(num_draws, _Default)
     num_draws, thin = _length(num_draws, thin)
     min_ess = _check_min_ess(min_ess, record)
     num_warmup = None if num_warmup is None else whole_number("num_warmup", num_warmup, 0)
     max_warmup = None if max_warmup is None else whole_number("max_warmup", max_warmup)
     starts = Starts.of(init, check_kernel(kernel, "kernel"), disperse=num_warmup != 0)
-    if starts.count not in (None, num_chains) and not may_shrink:
+    if starts.count not in (None, num_chains) and not default_chains:
         raise ValueError(
             f"per_chain gives {starts.count} starts, but num_chains is {num_chains}. Leave num_chains out."
         )
@@ -132,11 +132,9 @@ def sample(
     execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
 
     # Plan
-    choices, may_shrink = (
-        saved_choices(checkpoint),
-        may_shrink and not starts.count and not isinstance(record, Streaming),
-    )
-    if may_shrink:
+    choices = saved_choices(checkpoint)
+    by_cost = default_chains and not starts.count and not isinstance(record, Streaming)
+    if by_cost:
         default = size.default_chains(without_jumps(kernel), model, num_draws, execution.platform)
         num_chains = choices.setdefault("default chains", default)
     num_pilots = choices.setdefault("pilots", free_pilots(kernel, model, num_chains, execution.platform))
@@ -149,7 +147,7 @@ def sample(
     )
     live = Job(model, recorded, plan, isinstance(record, Streaming), tempering)
     check_memory(live, kernel, num_draws, execution)
-    goal = size.Goal.of(min_ess, may_shrink and may_grow, num_chains, most_draws(live, execution, thin))
+    goal = size.Goal.of(min_ess, by_cost and default_draws, num_chains, most_draws(live, execution, thin))
     causes, (job, kernel, starts) = influence((live, kernel, starts)), stopped((live, kernel, starts))
     sizes = {
         "num_chains": num_chains,
@@ -197,7 +195,7 @@ def sample(
             chains, past, capped = burn_in(driver, chains, tuned, num_warmup, max_warmup)
             findings = _known(findings) | capped
             if goal is not None and happened(CHECKS.any_found(capped, Kind.PROBLEM)):  # more draws would not help
-                goal.most_draws = num_draws
+                goal.give_up()
 
         # Draw, and judge
         findings |= {"broken": Finding.of(broken)} | CHECKS.run(Resumption(False, num_draws))

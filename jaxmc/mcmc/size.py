@@ -24,8 +24,8 @@ _LEAST_CHAINS = 64  # which make 16 groups of 4, the fewest that every check wor
 # that it compiles for. An accelerator's factor is a guess, from an H100's arithmetic beside two cores'.
 _BUDGET, _ACCELERATOR = 2.5e-3, 256
 _MARGIN, _MOST_GROWTH = 1.15, 4  # of the draws, in one extension. An ESS is itself uncertain by about a tenth.
-# Chains have stalled if, at this many draws, the ESS grows as less than this power of their number.
-_PATIENCE, _STALLED = 1600, 0.3
+# Chains have stalled if this many draws have under so many times the ESS of their first quarter.
+_PATIENCE, _STALLED = 1600, 1.5
 _AMPLE = 3  # times the default ESS, by the chains' means, at which an entry's ranks are not worth sorting
 
 
@@ -56,10 +56,13 @@ class Goal:
             return Goal(ESS, False, min(most_draws, DRAWS * CHAINS // num_chains), num_chains)
         return None
 
+    def give_up(self) -> None:
+        self.most_draws = 0
+
     def draws_needed(self, packs: Any) -> int:
         """As many as the `(chain, draw, entry)` packs have, if those are enough or more would not help."""
-        (before, had), (count, ess) = self._last, self._measure(packs)
-        stalled = count >= _PATIENCE and before > 0 and 2 * before <= count and ess < had * (count / before) ** _STALLED
+        count, ess = self._measure(packs)
+        stalled = self.ess > ess and count >= _PATIENCE and ess < _STALLED * self._least_ess(packs, count // 4)
         if ess >= self.ess or stalled:
             return count
         growth = min(_MARGIN * self.ess / ess, _MOST_GROWTH) if ess else _MOST_GROWTH
@@ -70,9 +73,13 @@ class Goal:
 
     def _measure(self, packs: Any) -> tuple[int, Any]:
         if self._last[0] != packs[0].shape[1]:
-            least = [self._least(pack[: self.num_chains]) for pack in packs]
-            self._last = packs[0].shape[1], namespace(least).asarray(least).min()
+            self._last = packs[0].shape[1], self._least_ess(packs, None)
         return self._last
+
+    def _least_ess(self, packs: Any, count: int | None) -> Any:
+        """Of the first `count` draws."""
+        least = [self._least(pack[: self.num_chains, :count]) for pack in packs]
+        return namespace(least).asarray(least).min()
 
     def _least(self, draws: Any) -> Any:
         """An entry that is constant has no need of draws. Any other that has no ESS counts as having none."""

@@ -144,10 +144,8 @@ class Scatter:
         This minimises the Fisher divergence from a standard normal (Seyboldt et al., nutpie). Correlations are shrunk
         towards those of the present metric, the more so the fewer `independent` draws there are.
         """
-        xp, new = (
-            namespace(self.squares),
-            self._refit(metric, independent) if metric.low_rank is None else self._with_low_rank(metric),
-        )
+        xp = namespace(self.squares)
+        new = self._refit(metric, independent) if metric.low_rank is None else self._with_low_rank(metric)
         sound = xp.abs(new.factor).max() < np.finfo(metric.factor.dtype).max ** 0.6
         return jax.tree.map(lambda a, b: xp.where(sound, a, b), new, metric)
 

@@ -73,9 +73,17 @@ def test_values_and_gradients_are_those_of_the_plain_path(name):
 
 def test_it_can_be_mapped_over_data_and_differentiated_by_the_users_rule():
     def slope(y):
-        return jax.grad(lambda x: evaluate(lambda b, y: steeper(X @ b - y).sum(), x, (y,))[0].sum())(POINTS)
+        return jax.grad(lambda x: evaluate(lambda b, y: steeper(X @ b - jnp.sqrt(y)).sum(), x, (y,))[0].sum())(POINTS)
 
     assert_as_plain(jax.vmap(slope), np.stack([Y, 1 - Y]))
+
+
+def test_a_look_up_whose_derivative_has_only_its_indices_in_tiles():
+    def logdensity(b):
+        return jnp.sum(b[:6].reshape(2, 3)[(b[6:] > 0).astype(int), GROUP % 3] * Y)
+
+    x = np.random.default_rng(2).normal(size=(6 + ROWS, CHAINS)).astype(np.float32)
+    assert_as_plain(lambda x: Model.of(logdensity, make_space(x[:, 0], None), ()).target().free_gradient(x), x)
 
 
 def test_a_million_rows_are_summed_to_the_last_digit_in_little_memory():

@@ -78,6 +78,15 @@ def test_from_numpyro_compiles_nothing(compilations):
     assert not compilations
 
 
+def test_from_numpyro_refuses_a_computed_parameter_that_is_invalid():
+    def model():
+        probabilities = jnp.array([0.5, 0.9]) * jax.nn.sigmoid(numpyro.sample("m", nd.Normal()))
+        numpyro.sample("y", nd.Categorical(probabilities).expand([2]), obs=np.array([0, 1]))
+
+    with pytest.raises(ValueError, match="invalid probs"):
+        jaxmc.from_numpyro(model)
+
+
 def test_numpyro_distributions_as_proposals_and_conditionals():
     def target(p):
         return normal(p["x"] - p["u"]) + jnp.where((p["u"] > 0) & (p["u"] < 3), 0, -jnp.inf)

@@ -86,6 +86,7 @@ def test_only_pilots_that_fill_a_normal_count_as_normal():
 
     np.testing.assert_allclose(centre(1 + 2 * z), 1)
     assert centre(1 + z) is None and centre(1 + 4 * z) is None and centre(1 + 2 * z, 0.003) is None
+    assert centre(1 + 2 * np.vstack([abs(z[:1]), z[1:]])) is None  # behind a wall
 
 
 def test_a_low_rank_metric_finds_the_narrow_and_the_wide_directions_of_a_large_target():
@@ -96,6 +97,7 @@ def test_a_low_rank_metric_finds_the_narrow_and_the_wide_directions_of_a_large_t
     )
     assert run.kernel.traits().cost() < 12 < 500 < least_ess(run.draws)  # a diagonal one would take hundreds of steps
     assert_covers(run.expectation(lambda x: ((x @ directions / sds) ** 2, jnp.mean(x))), (np.ones(4), 0), 0.06)
+    assert jaxmc.hmc(scale=run.kernel.metric).metric.low_rank is not None
 
 
 def test_a_low_rank_metric_and_its_mode_agree_with_the_matrix():
@@ -159,10 +161,13 @@ def test_min_ess_lengthens_the_same_chains():
     assert walk(min_ess=100, num_draws=400).num_draws == 400
 
 
-def test_min_ess_that_cannot_be_met_fails_the_run(unoptimised):
+def test_min_ess_that_cannot_be_met_fails_the_run(unoptimised, tmp_path):
     apart = np.repeat([[-50, 0], [50, 0]], 32, 0)
-    run = quietly(walk, lambda x: normal(abs(x) - 50 * np.eye(2)[0]), apart, min_ess=4000)
-    assert "min_ess" in run.problems and run.num_draws <= 1600
+    for _ in range(2):
+        run = quietly(
+            walk, lambda x: normal(abs(x) - 50 * np.eye(2)[0]), apart, min_ess=4000, checkpoint=tmp_path / "run"
+        )
+        assert "min_ess" in run.problems and run.num_draws == 1600
     run = jax.jit(lambda: walk(min_ess=10**5, num_draws=400))()
     assert list(run.problems) == ["min_ess"] and f"{least_ess(run.draws):.0f}" in run.problems["min_ess"]
 
