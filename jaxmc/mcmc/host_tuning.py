@@ -57,10 +57,15 @@ def tune(job: Job, pilots: Any, key_bits: jax.Array, until: Any, refine: Any) ->
 
 
 def _has_arrived(pilots: Any) -> bool:
-    """It is asked just before each fit, since a metric flatters the points that it was fitted to."""
+    """Whether they fill a normal, with steps and trajectories that have come near to what suits one.
+
+    It is asked just before each fit, since a metric flatters the points that it was fitted to.
+    """
     kernel = pilots.kernel.kernel
     due = kernel.tuner.steps_since_fit + 1 == kernel.tuner.interval(kernel.metric, len(kernel.step_size))
-    return bool(due) and kernel.latents is None and normal_centre(pilots.state, kernel.metric) is not None
+    long_steps = np.median(kernel.step_size) > kernel.default_step(kernel.dimension)
+    ready = due and long_steps and 1 / 2 < pilots.kernel.lengths.variance < 2
+    return bool(ready) and kernel.latents is None and normal_centre(pilots.state, kernel.metric) is not None
 
 
 @compiled(quick=lambda job, *_: job.model.cost < 2e-5)
