@@ -71,5 +71,7 @@ def burn_in(
 
 
 def _round(plan: Plan, origin: Any, length: Any) -> Segment:
-    draws = namespace(length).minimum(length, 16 if plan.num_groups else 256)
+    """A long round is seen more often, or a chain that is by chance in the same mode each time would pass for stuck."""
+    xp = namespace(length)
+    draws = xp.minimum(length, xp.clip(length // 8, 16, 256) if plan.num_groups else 256)
     return Segment.of(BURN_IN, origin, 0, draws, length // draws, 1)
