@@ -51,11 +51,16 @@ def in_new_process(fn, *args):
 
 
 def ours(model, plain, **sizes):
-    """The time of a call, and how much of it went to compiling."""
-    compiling = []
+    """The time of a call, and how much of it went to tracing, lowering and compiling."""
+    spans = []
 
     def note(event, seconds, **_):
-        compiling.append(seconds * event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")))
+        """An event comes at its end, and after any that it contains."""
+        if event.startswith("/jax/core/compile/"):
+            start = time.perf_counter() - seconds
+            while spans and spans[-1][0] > start:
+                spans.pop()
+            spans.append((start, seconds))
 
     jax.monitoring.register_event_duration_secs_listener(note)
     began, posterior = time.perf_counter(), model.posterior
@@ -64,7 +69,7 @@ def ours(model, plain, **sizes):
     else:
         run = jaxmc.sample(key(), **jaxmc.from_numpyro(model.numpyro_model), **sizes)
     draws = jax.block_until_ready(run.draws)
-    seconds, compiled = time.perf_counter() - began, sum(compiling)
+    seconds, compiled = time.perf_counter() - began, sum(length for _, length in spans)
     return Fit.of(seconds, draws, run.converged), compiled
 
 

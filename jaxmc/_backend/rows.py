@@ -17,6 +17,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
+from jaxmc._backend import jaxprs
 from jaxmc._backend.flat import Flat, Values, apply, needed, read, variables
 from jaxmc._backend.fusion import all_fused
 from jaxmc._backend.row_rules import keeps_rows, params_for, row_axis, sums_rows
@@ -60,6 +61,11 @@ def in_row_tiles(fn: Callable[..., Any], width: int, num_chains: int, *args: Any
     result = jax.custom_jvp(tiled)
     result.defjvp(derivative, symbolic_zeros=True)
     return jax.tree.structure(output).unflatten(result(*inputs))
+
+
+def holds_no_rows(fn: Callable[..., Any], width: int, *args: Any) -> bool:
+    """Whether `fn` is so wholly `in_row_tiles` that no array of all its chains is wider than one chain's used to be."""
+    return width >= _LEAST_TILES * _TILE and jaxprs.width(jax.make_jaxpr(fn)(*args).jaxpr, 0) <= width
 
 
 def _lengths(flat: Flat, least: int, num_chains: int) -> list[int]:

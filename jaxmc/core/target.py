@@ -1,13 +1,14 @@
 """The density that a kernel sees: the user's, or a conditional or tempered view of it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxmc._backend.rows import in_row_tiles
+from jaxmc._backend.rows import holds_no_rows, in_row_tiles
 from jaxmc._backend.settings import callers_promotion
 from jaxmc.core.heat import Heat, tempered
 from jaxmc.core.space import Part, Space
@@ -18,6 +19,7 @@ from jaxmc.core.tree import PyTree, count_chains, float_type, pytree, static
 # A trajectory evaluates the log-density apart from its gradients, once, if logarithms take this share of it. For less
 # time than this, it is not worth compiling twice.
 _DEAR_SHARE, _DEAR_SECONDS = 0.3, 1e-6
+_SHARING_ROWS = 64  # chains, which are enough to repay reading a tile of data
 _EACH_ENTRY = 4e-9  # seconds, for a leapfrog step and its share of the noise, the metric and the store
 
 
@@ -162,7 +164,15 @@ class Target:
     def _map(self, tiling: Tiling, fn: Callable[[PyTree, PyTree], Any], value: PyTree) -> Any:
         """`fn(value, context)`, in tiles of the chains, and within those of the rows of data."""
         width = self.width if self.local is None else 0
-        return tiling.map(lambda *inputs: in_row_tiles(fn, width, count_chains(inputs), *inputs), value, self.context)
+
+        def in_rows(*inputs: PyTree) -> Any:
+            return in_row_tiles(fn, width, count_chains(inputs), *inputs)
+
+        if tiling.size is not None and tiling.size < min(_SHARING_ROWS, count_chains(value)):  # for want of memory
+            roomy = dataclasses.replace(tiling, size=_SHARING_ROWS)
+            if holds_no_rows(functools.partial(roomy.map, in_rows), width, value, self.context):
+                tiling = roomy
+        return tiling.map(in_rows, value, self.context)
 
     def _free_gradient(self, coordinates: jax.Array, context: PyTree) -> tuple[jax.Array, jax.Array]:
         value, pull = jax.vjp(lambda u: self._free(u, context), coordinates)
