@@ -36,7 +36,7 @@ JOBS = {
     "walk, eight schools": walking(walk.schools, 10, 0.75, 1000),
     "hmc, eight schools": lambda: jaxmc.sample(key(), walk.schools, jnp.zeros(10), num_draws=500).draws,
     "hmc, logistic": lambda: jaxmc.sample(key(), walk.logistic, jnp.zeros(24), num_chains=256, num_draws=50).draws,
-    "hmc, softmax": lambda: ours(real_models.softmax().posterior, num_warmup=30).draws,
+    "hmc, 100,000 rows": lambda: ours(real_models.logistic().posterior, num_warmup=30, num_draws=20).draws,
     "hmc, counts by group": lambda: ours(real_models.counts().posterior, num_warmup=30).draws,
     "first call, eight schools": lambda: ours(posteriors.eight_schools()).draws,
 }
@@ -61,7 +61,7 @@ WITHOUT = {  # how to turn it off, and the job on which it matters most
     "short loops": (lambda: everywhere("unfused", lambda fn, sizes, *args: fn(*sizes, *args)), "walk, eight schools"),
     "our logaddexp": (lambda: setattr(batching, "is_logaddexp", lambda _: False), "hmc, logistic"),
     "tables in place": (lambda: without_rules("scatter", "dynamic_slice"), "LDA"),
-    "tiles of rows": (lambda: setattr(rows, "is_plain", lambda: True), "hmc, softmax"),
+    "tiles of rows": (lambda: setattr(rows, "is_plain", lambda: True), "hmc, 100,000 rows"),
     "look-ups by group": (lambda: without_rules("gather"), "hmc, counts by group"),
     "our jax.random": (lambda: without_rules("random"), "Potts, metropolis"),
     "sums by rows": (lambda: setattr(batching, "is_lattice_sum", lambda _: False), "tempered Ising"),

@@ -181,22 +181,26 @@ def wide(_=None, rows=1_500, size=400, factors=6):
     return real(logdensity, sites, {"beta": size}, ("sigma",))
 
 
-def softmax(_=None, rows=8_000, size=12, classes=5):
-    """A multinomial regression, in which only the prior fixes the sum over the classes."""
+def survival(_=None, rows=30_000, size=12):
+    """A Weibull regression, in which a third of the lifetimes are censored."""
     rng = np.random.default_rng(3)
     x = rng.standard_normal((rows, size), np.float32)
-    y = np.argmax(x @ rng.normal(0, 0.5, (size, classes)) + rng.gumbel(size=(rows, classes)), 1).astype(np.int32)
+    lives, ends = np.exp(x @ rng.normal(0, 0.3, size)) * rng.weibull(1.5, rows), rng.exponential(2.5, rows)
+    log_times, died = np.log(np.minimum(lives, ends)).astype(np.float32), (lives < ends).astype(np.float32)
 
-    def logdensity(p):
-        terms = jnp.take_along_axis(jax.nn.log_softmax(x @ p["w"] + p["b"]), y[:, None], 1)
-        return normal(p["w"], 0, 1.0) + normal(p["b"], 0, 2.0) + terms.sum()
+    def likelihood(beta, shape):
+        log_hazards = shape * (log_times - x @ beta)  # cumulative
+        return jnp.sum(died * (jnp.log(shape) + log_hazards) - jnp.exp(log_hazards))
 
     def sites(sample, dist):
-        w, b = sample("w", dist.Normal().expand([size, classes])), sample("b", dist.Normal(0, 2).expand([classes]))
-        sample("y", dist.Categorical(logits=x @ w + b), obs=y)
+        beta, shape = sample("beta", dist.Normal().expand([size])), sample("shape", dist.HalfNormal(2))
+        sample("y", dist.Unit(likelihood(beta, shape)), obs=np.empty(0))
 
-    return real(logdensity, sites, {"w": (size, classes), "b": classes})
+    def logdensity(p):
+        return normal(p["beta"], 0, 1.0) + normal(p["shape"], 0, 2.0) + likelihood(**p)
+
+    return real(logdensity, sites, {"beta": size}, ("shape",))
 
 
 FROM_POSTERIORDB = {model.__name__: model for model in (radon, item_response, election)}
-MODELS = FROM_POSTERIORDB | {model.__name__: model for model in (logistic, latent_gp, counts, wide, softmax)}
+MODELS = FROM_POSTERIORDB | {model.__name__: model for model in (logistic, latent_gp, counts, wide, survival)}
