@@ -25,7 +25,8 @@ from jaxmc._backend.switch import is_plain
 from jaxmc._backend.tracers import platform
 
 _TILE = 2**15  # elements of a tile's largest array. A few of them fit in a core's second cache.
-_LEAST_TILES = 4  # with fewer, the arrays nearly fit as they are
+_LEAST_TILES = 32  # with fewer, the arrays fit in the last cache, and tiles lose as often as they gain
+_LONG = 2**17  # rows, from which fewer chains would have to be taken at a time without tiles
 _LEAST_ROWS = 8  # in a tile
 _MOST_LENGTHS = 4  # of different data sets
 _MOST_PASSES = 3  # over the rows, each of which repeats the work of those before it
@@ -65,7 +66,7 @@ def in_row_tiles(fn: Callable[..., Any], width: int, num_chains: int, *args: Any
 
 def holds_no_rows(fn: Callable[..., Any], width: int, *args: Any) -> bool:
     """Whether `fn` is so wholly `in_row_tiles` that no array of all its chains is wider than one chain's used to be."""
-    return width >= _LEAST_TILES * _TILE and jaxprs.width(jax.make_jaxpr(fn)(*args).jaxpr, 0) <= width
+    return width >= _LONG and jaxprs.width(jax.make_jaxpr(fn)(*args).jaxpr, 0) <= width
 
 
 def _lengths(flat: Flat, least: int, num_chains: int) -> list[int]:

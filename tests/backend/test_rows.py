@@ -50,6 +50,7 @@ TARGETS = TILED | WHOLE
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch, unoptimised):
     monkeypatch.setattr(rows, "_TILE", 2**8)
+    monkeypatch.setattr(rows, "_LEAST_TILES", 4)
 
 
 def evaluate(logdensity, x, args=()):
