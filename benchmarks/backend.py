@@ -1,5 +1,6 @@
 """What each speed-up in `jaxmc._backend` buys: a job's time without it, over its time with it, in fresh processes."""
 
+import functools
 import sys
 
 import jax
@@ -24,6 +25,15 @@ def sweeping(model, sweeps):
     return jaxmc.sample(key(), None, model.start, model.kernel, **sizes).draws
 
 
+@functools.cache
+def built(model, **sizes):
+    return model(**sizes).posterior
+
+
+def leapfrogs(model, draws, **sizes):
+    return ours(built(model, **sizes), jaxmc.hmc(1e-4, 5), num_chains=64, num_draws=draws, num_warmup=0).draws
+
+
 def ladder():
     kernel = jaxmc.parallel_tempering(ising.kernel(32), betas=tempering.BETAS)
     return tempering.sampler(kernel, 256, 100)(key())
@@ -36,8 +46,8 @@ JOBS = {
     "walk, eight schools": walking(walk.schools, 10, 0.75, 1000),
     "hmc, eight schools": lambda: jaxmc.sample(key(), walk.schools, jnp.zeros(10), num_draws=500).draws,
     "hmc, logistic": lambda: jaxmc.sample(key(), walk.logistic, jnp.zeros(24), num_chains=256, num_draws=50).draws,
-    "hmc, 100,000 rows": lambda: ours(real_models.logistic().posterior, num_warmup=30, num_draws=20).draws,
-    "hmc, counts by group": lambda: ours(real_models.counts().posterior, num_warmup=30).draws,
+    "hmc, a million rows": lambda: leapfrogs(real_models.logistic, 1, rows=10**6),
+    "hmc, counts by group": lambda: leapfrogs(real_models.counts, 40),
     "first call, eight schools": lambda: ours(posteriors.eight_schools()).draws,
 }
 
@@ -61,7 +71,7 @@ WITHOUT = {  # how to turn it off, and the job on which it matters most
     "short loops": (lambda: everywhere("unfused", lambda fn, sizes, *args: fn(*sizes, *args)), "walk, eight schools"),
     "our logaddexp": (lambda: setattr(batching, "is_logaddexp", lambda _: False), "hmc, logistic"),
     "tables in place": (lambda: without_rules("scatter", "dynamic_slice"), "LDA"),
-    "tiles of rows": (lambda: setattr(rows, "is_plain", lambda: True), "hmc, 100,000 rows"),
+    "tiles of rows": (lambda: setattr(rows, "is_plain", lambda: True), "hmc, a million rows"),
     "look-ups by group": (lambda: without_rules("gather"), "hmc, counts by group"),
     "our jax.random": (lambda: without_rules("random"), "Potts, metropolis"),
     "sums by rows": (lambda: setattr(batching, "is_lattice_sum", lambda _: False), "tempered Ising"),
