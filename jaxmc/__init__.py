@@ -13,6 +13,7 @@ from jaxmc.independent.integration import integrate, volume
 from jaxmc.independent.rejection import AcceptedDraws, rejection_sample
 from jaxmc.independent.weighted import WeightedDraws
 from jaxmc.interop.numpyro import from_numpyro
+from jaxmc.interop.pymc import from_pymc
 from jaxmc.kernels.chromatic import chromatic, color_graph
 from jaxmc.kernels.conditional import conditional
 from jaxmc.kernels.coordinatewise import coordinatewise
@@ -33,6 +34,7 @@ from jaxmc.mcmc.run import Run
 from jaxmc.mcmc.sample import resume, sample
 from jaxmc.mcmc.storage import Moments, moments
 from jaxmc.mcmc.summary import Summary
+from jaxmc.saving.runs import load
 
 __all__ = [
     "AcceptedDraws",
@@ -60,11 +62,13 @@ __all__ = [
     "extend",
     "fit_proposal",
     "from_numpyro",
+    "from_pymc",
     "gibbs",
     "gradient",
     "hmc",
     "importance_sample",
     "integrate",
+    "load",
     "mala",
     "metropolis",
     "metropolis_hastings",

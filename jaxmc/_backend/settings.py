@@ -1,10 +1,13 @@
-"""Suspending JAX's debugging checks while jaxmc's own code runs."""
+"""JAX's settings while jaxmc's own code runs, which hold for this thread and for that time only."""
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
+import numpy as np
 
 _callers: contextvars.ContextVar[tuple[str, str] | None] = contextvars.ContextVar("promotion", default=None)
 
@@ -18,6 +21,28 @@ def standard_numerics() -> Iterator[None]:
             yield
     finally:
         _callers.reset(token)
+
+
+def in_own_precision[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
+    """A decorator. An argument whose `_x64` is a bool, as a run's and a PyMC model's is, sets `jax_enable_x64`.
+
+    Where that is off, JAX warns at each use of a 64-bit array, so a caller there gets NumPy's, except inside a run.
+    """
+
+    def for_caller(x: Any) -> Any:
+        wide = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.dtype in (np.float64, np.int64)
+        return np.asarray(x) if wide else x
+
+    @functools.wraps(fn)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        wishes = (getattr(x, "_x64", None) for x in (*args, *kwargs.values()))
+        if next((wish for wish in wishes if isinstance(wish, bool)), None) in (None, now := jax.config.jax_enable_x64):
+            return fn(*args, **kwargs)
+        with jax.enable_x64(not now):
+            result = fn(*args, **kwargs)
+        return result if now or hasattr(result, "_x64") else jax.tree.map(for_caller, result)
+
+    return wrapped
 
 
 def callers_promotion() -> contextlib.AbstractContextManager[None]:

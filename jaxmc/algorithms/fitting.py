@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.settings import in_own_precision, standard_numerics
 from jaxmc.constraints import Bounded
 from jaxmc.core.circle import circular_mean
 from jaxmc.core.derivatives import stopped
@@ -68,6 +68,7 @@ def _into(opened: Space, whole: Space, value: PyTree) -> PyTree:
     return whole.unwrap(value, opened.constrain(jnp.zeros((opened.dimension, 1), opened.dtype))[0])
 
 
+@in_own_precision
 @standard_numerics()
 def fit_proposal(
     key: jax.Array, logdensity: Callable[..., Any], init: Any, *, df: float = 5.0, **options: Any
@@ -86,7 +87,8 @@ def fit_proposal(
     run = stopped(sample(key, logdensity, init, **options))
     if not all(map(is_float, jax.tree.leaves(run.last_position))):
         raise TypeError("fit_proposal needs a position whose leaves are all floats.")
-    whole, draws = run.job.model.space, chains_last(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), run.draws))
+    whole = run.job.model.space
+    draws = chains_last(whole.layout.unpack([pack.reshape(-1, pack.shape[-1]) for pack in run.packs]))
     space = _cut_open(whole, draws)
     free = space.unconstrain(_into(space, whole, draws))
     if whole.is_periodic:  # a draw on a cut has no coordinate

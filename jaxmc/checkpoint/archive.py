@@ -1,4 +1,4 @@
-"""The checkpoint file: named sets of arrays in an SQLite database, whose transactions make each save atomic."""
+"""The file of a checkpoint or a saved run: named sets of arrays in an SQLite database, written in transactions."""
 
 import contextlib
 import io
@@ -7,18 +7,29 @@ import pathlib
 import sqlite3
 import zipfile
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-APPLICATION_ID, VERSION = 0x4A584D43, 1  # "JXMC"
 _PIECE = 2**26  # bytes in a row: SQLite's limit is 10**9
 _WAIT = 30.0  # seconds for another connection, such as a backup's, to let go of the file
 
 Arrays = dict[str, np.ndarray]
 
 
+class Format(NamedTuple):
+    noun: str
+    application_id: int
+    version: int
+    remedy: str  # for a file that is of another kind
+
+
+CHECKPOINT = Format("checkpoint", 0x4A584D43, 1, "Choose another path.")  # "JXMC"
+SAVED_RUN = Format("saved run", 0x4A584D52, 1, "A checkpoint is opened by the call of sample that wrote it.")  # "JXMR"
+
+
 class CheckpointError(ValueError):
-    """A checkpoint is damaged, is in use, or belongs to another run. The file is left as it is.
+    """A checkpoint or a saved run is damaged, is in use, or belongs to another run. The file is left as it is.
 
     >>> issubclass(jaxmc.CheckpointError, ValueError)
     True
@@ -26,10 +37,10 @@ class CheckpointError(ValueError):
 
 
 class Archive:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = pathlib.Path(path)
+    def __init__(self, path: str | os.PathLike[str], kind: Format = CHECKPOINT) -> None:
+        self.path, self._kind = pathlib.Path(path), kind
         if not self.path.parent.is_dir() or self.path.is_dir():
-            raise CheckpointError(f"checkpoint must name a file in a folder that exists, not {self.path}.")
+            raise CheckpointError(f"A {kind.noun} must be a file in a folder that exists, not {self.path}.")
 
     @contextlib.contextmanager
     def reserved(self) -> Iterator[None]:
@@ -67,9 +78,9 @@ class Archive:
             )
             if pages == 0 and self.path.stat().st_size == 0:
                 return []
-            if kind != APPLICATION_ID:
-                raise CheckpointError(f"{self.path} is not a jaxmc checkpoint. Choose another path.")
-            if version > VERSION:
+            if kind != self._kind.application_id:
+                raise CheckpointError(f"{self.path} is not a jaxmc {self._kind.noun}. {self._kind.remedy}")
+            if version > self._kind.version:
                 raise CheckpointError(f"{self.path} has format version {version}, which needs a newer jaxmc.")
             return [name for (name,) in db.execute("SELECT DISTINCT name FROM parts ORDER BY name")]
 
@@ -84,8 +95,8 @@ class Archive:
         try:
             with contextlib.closing(sqlite3.connect(self.path, timeout=_WAIT, isolation_level=None)) as db:
                 db.execute("BEGIN IMMEDIATE")
-                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                db.execute(f"PRAGMA user_version = {VERSION}")
+                db.execute(f"PRAGMA application_id = {self._kind.application_id}")
+                db.execute(f"PRAGMA user_version = {self._kind.version}")
                 db.execute(
                     "CREATE TABLE IF NOT EXISTS parts (name TEXT, piece INTEGER, data BLOB, PRIMARY KEY (name, piece))"
                 )
@@ -99,11 +110,13 @@ class Archive:
         except sqlite3.Error as error:
             self._refuse_if_busy(error)
             raise OSError(
-                f"Could not write the checkpoint {self.path}: {error}. What it held before is intact."
+                f"Could not write the {self._kind.noun} {self.path}: {error}. What it held before is intact."
             ) from error
 
     def damaged(self, detail: object) -> CheckpointError:
-        return CheckpointError(f"The checkpoint {self.path} is damaged ({detail}). Restore it, or choose another path.")
+        return CheckpointError(
+            f"The {self._kind.noun} {self.path} is damaged ({detail}). Restore it, or choose another path."
+        )
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
@@ -122,6 +135,6 @@ class Archive:
 
     def _in_use(self) -> CheckpointError:
         return CheckpointError(
-            f"The checkpoint {self.path} is in use by another run or program, and is intact. Repeat the call when that "
-            "has ended, or choose another path."
+            f"The {self._kind.noun} {self.path} is in use by another run or program, and is intact. Repeat the call "
+            "when that has ended, or choose another path."
         )

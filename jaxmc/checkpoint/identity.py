@@ -37,7 +37,7 @@ _OUTLINED = "name", "fixed", "num_steps", "max_depth", "packed_classes"
 _SETTINGS = "kernel's settings"  # the text that files from 0.4.0 lack
 _NEARBY = "probe nearby"  # an array that they lack
 # Others, with what they were then. These are not compared: the call that picks a run up takes them from the file.
-CHOICES = {"pilots": 0, "default chains": 1024, "rank": 0}
+CHOICES = {"pilots": 0, "default chains": 1024, "rank": 0, "stats": 0, "sites": 0}
 _STEPS = 0.0, 0.03, -0.1, 0.3  # from the first start, relative to it: small enough to stay inside most supports
 
 
@@ -77,12 +77,12 @@ def identify(call: Call) -> Arrays:
     traces = [x for f in traced for x in (*f.constants, repr(_plain(f.program.code)))]
     code = _digest(traces + [_bytecode(f.__code__) for f in _static_fields(call.kernel) if inspect.isfunction(f)])
     texts = {f"exact/{name}": text for name, text in exact.items()} | {"software": _software(), "trace": code}
-    probes = {"probe": call.probe, _NEARBY: _values_nearby(call.model, call.kernel, call.init)}
+    probes = {"probe": call.probe, _NEARBY: values_nearby(call.model, call.kernel, call.init)}
     return {name: np.array(value) for name, value in (texts | call.choices).items()} | to_host(probes)
 
 
 @compiled(quick=True)
-def _values_nearby(model: Model, kernel: Kernel, init: Any) -> jax.Array:
+def values_nearby(model: Model, kernel: Kernel, init: Any) -> jax.Array:
     """Of the log-density and the kernel's functions. The starts may all be one point that shows little."""
     layout = model.space.layout
     start = init(jnp.zeros(2, jnp.uint32)) if is_function(init) else init

@@ -99,7 +99,7 @@ _CLASSES = {
         ("MetropolisHastings", "Conditional", "Enumeration", "Block", "Gibbs", "RandomScan", "Mixture"),
         ("Coordinatewise", "Chromatic", "ParallelTempering", "Bounded", "Simplex", "Ordered", "CorrCholesky"),
         ("JumpingHamiltonian", "JumpingTempering", "FixedTempering"),
-        ("Periodic", "PositiveDefinite"),
+        ("Periodic", "PositiveDefinite", "Bijection"),
     )
     for name in names
 } | {"AroundZero": "Bounded"}

@@ -56,6 +56,13 @@ def to_device[T](tree: T, device: Any = None) -> T:
     return structure.unflatten(x if staying else next(moved) for x, staying in zip(leaves, stays, strict=True))
 
 
+def placed_like(array: Any, other: jax.Array) -> jax.Array:
+    """A NumPy array, which it may take over, on the devices that `other` is committed to. JAX's own do not move."""
+    if isinstance(array, jax.Array):
+        return array
+    return jax.device_put(array, other.sharding if committed(other) else None, may_alias=True)
+
+
 def agreed(value: Any, mesh: Mesh | None) -> Any:
     """The first process's `value`, so that all take the same decision."""
     if not spans_processes(mesh):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -83,6 +83,27 @@ class Layout:
         """The name of every entry, in packed order."""
         members = itertools.chain.from_iterable(self.packs.values())
         return [self.label(i, index) for i in members for index in np.ndindex(self.real.shapes[i])]
+
+    def owners(self) -> np.ndarray:
+        """The leaf of every entry, in packed order."""
+        members = list(itertools.chain.from_iterable(self.packs.values()))
+        return np.repeat(members, [math.prod(self.real.shapes[i]) for i in members])
+
+    def find(self, names: str | Iterable[str]) -> list[np.ndarray]:
+        """For each name of an entry, a leaf or a branch of the tree, where its entries are in packed order."""
+        owners, found = self.owners(), []
+        labels = {label.replace(", ", ","): i for i, label in enumerate(self.labels())}
+        for name in [names] if isinstance(names, str) else names:
+            if not isinstance(name, str):
+                raise TypeError(f"names must be strings, not {name!r}.")
+            leaves = [i for i, own in enumerate(self.names) if own == name]
+            leaves = leaves or [i for i, own in enumerate(self.names) if own.startswith((f"{name}.", f"{name}/"))]
+            if not leaves and name.replace(", ", ",") not in labels:
+                raise ValueError(f"No entry is named {name!r}. Some names are {list(self.names[:20])}.")
+            found.append(np.flatnonzero(np.isin(owners, leaves)) if leaves else [labels[name.replace(", ", ",")]])
+        if not sum(map(len, found)):
+            raise ValueError(f"names picks no entry. Some names are {list(self.names[:20])}.")
+        return list(map(np.asarray, found))
 
     def label(self, leaf: int, index: tuple[Any, ...]) -> str:
         """The name of one entry of a leaf's `real_parts`."""

@@ -14,10 +14,11 @@ class Snapshot(Opaque):
     """What a function could read when it was traced. All are equal, so that none is a reason to compile again.
 
     `is_current` traces the function again, and says whether it computes the same. It is None for a function that
-    closes over tracers, which cannot be called once they are dead.
+    closes over tracers, which cannot be called once they are dead. `rebuild` makes its `args` from their arrays.
     """
 
-    def __init__(self, fn: Callable[..., Any], is_current: Callable[[], bool] | None) -> None:
+    def __init__(self, fn: Callable[..., Any], is_current: Callable[[], bool] | None, rebuild: Any = None) -> None:
+        self.rebuild = rebuild
         found, traced = variables(fn)
         self._states = [(variable, checksum(variable.value)) for variable in found if not variable.holds_tracer]
         self._again = None if traced or is_current is None else (fn, is_current)

@@ -18,6 +18,7 @@ from jaxmc._backend.cost import Cost
 from jaxmc._backend.program import Program, cost_of, tape_of
 from jaxmc._backend.tracers import is_traced
 from jaxmc.core.devices import to_host
+from jaxmc.core.layout import Layout
 from jaxmc.core.snapshot import Snapshot
 from jaxmc.core.tree import PyTree, is_inexact, pytree, static
 from jaxmc.core.variables import Opaque
@@ -102,6 +103,19 @@ class Traced(Opaque):
         return self.program.may_overflow([*[None] * len(self.constants), *sizes])
 
 
+@pytree
+class Absent:
+    """In a loaded run, what takes the place of a user's function. For `record`, it still says what that returned."""
+
+    layout: Layout | None = static(default=None)
+    varying: tuple[bool, ...] = static(default=())
+
+    @property
+    def output(self) -> PyTree:
+        assert self.layout is not None
+        return self.layout.example()
+
+
 def trace(fn: Callable[..., Any], *inputs: PyTree, args: tuple[Any, ...] | None = None) -> Traced:
     """Trace `fn(*inputs, *args)`, of whose inputs only the shapes and dtypes matter.
 
@@ -140,7 +154,7 @@ def _trace(fn: Callable[..., Any], inputs: PyTree, args: tuple[Any, ...] | None,
             )
 
     program, constants = program_of(arrays)
-    snapshot = Snapshot(fn, None if is_traced(constants) else is_current) if _taking_snapshots.get() else None
+    snapshot = Snapshot(fn, None if is_traced(constants) else is_current, rebuild) if _taking_snapshots.get() else None
     return Traced(constants, arrays, program, None if args is None else structure, fixed_ints, snapshot)
 
 
@@ -194,6 +208,12 @@ def with_args(tree: PyTree, args: tuple[Any, ...]) -> PyTree:
     """Hand new `args` to every traced function in `tree`, which an earlier call made."""
     check_current(tree)
     return jax.tree.map(lambda node: node.with_args(args) if is_function(node) else node, tree, is_leaf=is_function)
+
+
+def args_in(tree: PyTree) -> tuple[Any, ...]:
+    """The `args` that the functions in `tree`, which an earlier call made, now have."""
+    holders = (f for f in functions(tree) if f.args_structure is not None)
+    return next((f.snapshot.rebuild(f.args) for f in holders if f.snapshot is not None), ())
 
 
 def as_args(args: Any) -> tuple[Any, ...]:

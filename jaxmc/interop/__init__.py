@@ -1,1 +1,1 @@
-"""Bridges to ArviZ, matplotlib and NumPyro, each of which is imported only when it is used."""
+"""Bridges to ArviZ, matplotlib, NumPyro and PyMC, each of which is imported only when it is used."""

@@ -9,14 +9,16 @@ from matplotlib.figure import Figure
 
 from jaxmc.core.devices import to_host
 from jaxmc.diagnostics.mixing import Series
+from jaxmc.mcmc import stats
 
 _SHOWN = 6
+_MARKED = 500  # divergences, beyond which they would hide the draws
 
 
 def plot_run(run: Any, kind: str, names: Any) -> Figure:
     series = _chosen(run, names)
     if kind == "pairs":
-        return _pairs(series)
+        return _pairs(series, stats.unpack(run.job.stats, to_host(run.stats_store)).get("diverging"))
     painters = {"trace": _trace, "marginal": _marginal, "convergence": lambda ax, x: _convergence(ax, x, run.groups)}
     if kind not in (*painters, "overview"):
         raise ValueError(f"kind must be one of {['overview', 'pairs', *painters]}, not {kind!r}.")
@@ -48,15 +50,10 @@ def plot_bound(coupling: Any) -> Figure:
 
 def _chosen(run: Any, names: Any) -> dict[str, np.ndarray]:
     """The entries, or the entries of the leaves, that are named: by default the first few."""
-    labels = run.job.layout.labels()
-    wanted = labels[:_SHOWN] if names is None else [names] if isinstance(names, str) else list(names)
-    found = {name: [i for i, label in enumerate(labels) if name in (label, label.partition("[")[0])] for name in wanted}
-    if not all(found.values()):
-        raise ValueError(
-            f"No entry is named {[name for name in wanted if not found[name]]}. Some names are {labels[:10]}."
-        )
-    columns = [pack[..., i] for pack in to_host(run.packs) for i in range(pack.shape[-1])]
-    return {labels[i]: columns[i].astype(float) for places in found.values() for i in places[: 2 * _SHOWN]}
+    labels = run.layout.labels()
+    found = [range(min(len(labels), _SHOWN))] if names is None else run.layout.find(names)
+    columns = [pack[..., i] for pack in to_host(run.shown_packs) for i in range(pack.shape[-1])]
+    return {labels[i]: columns[i].astype(float) for places in found for i in places[: 2 * _SHOWN]}
 
 
 def _trace(ax: Axes, x: np.ndarray) -> None:
@@ -89,8 +86,9 @@ def _convergence(ax: Axes, x: np.ndarray, groups: np.ndarray | None) -> None:
     ax.set(title="split R-hat" if groups is None else "nested R-hat", xlabel="draws used", xscale="log")
 
 
-def _pairs(series: dict[str, np.ndarray]) -> Figure:
-    count = len(series)
+def _pairs(series: dict[str, np.ndarray], diverging: np.ndarray | None) -> Figure:
+    count, divergent = len(series), np.flatnonzero([] if diverging is None else diverging)
+    marked = divergent[:: len(divergent) // _MARKED + 1]
     figure, axes = plt.subplots(
         count, count, figsize=(1 + 1.6 * count,) * 2, squeeze=False, sharex="col", layout="constrained"
     )
@@ -98,10 +96,16 @@ def _pairs(series: dict[str, np.ndarray]) -> Figure:
         for j, x in enumerate(series.values()):
             if j < i:
                 axes[i, j].hist2d(x.ravel(), y.ravel(), (_bins(x, 40), _bins(y, 40)), cmap="Blues")
+                if marked.size:
+                    axes[i, j].scatter(x.ravel()[marked], y.ravel()[marked], 4, "C3", alpha=0.6, linewidths=0)
+                    axes[i, j].autoscale()
                 axes[i, j].tick_params(labelleft=j == 0)
             axes[i, j].set_visible(j <= i)
         _marginal(axes[i, i], y)
         axes[i, i].set_title("")
         axes[i, 0].set_ylabel(name, parse_math=False)
         axes[-1, i].set_xlabel(name, parse_math=False)
+    if marked.size and count > 1:
+        share = "" if len(marked) == len(divergent) else f"{len(marked):,} of "
+        figure.legend(axes[1, 0].collections[-1:], [f"{share}{len(divergent):,} divergences"], markerscale=3)
     return figure

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.space import Space
 from jaxmc.core.target import Model, Target
+from jaxmc.core.traced import Absent, nodes
 from jaxmc.core.tree import PyTree, finite_chains
 from jaxmc.kernels.info import Info
 from jaxmc.kernels.state import State
@@ -213,6 +214,8 @@ def check_kernel(kernel: Any, who: str) -> Kernel:
             " Call it, or wrap a function that returns a distribution in jaxmc.conditional." if callable(kernel) else ""
         )
         raise TypeError(f"{who} must be a kernel, such as jaxmc.random_walk(), not {kernel!r}.{advice}")
+    if nodes(kernel, Absent):
+        raise ValueError(f"{who} is from a loaded run, and lacks its functions. Give them to jaxmc.load, as kernel=.")
     kind = type(kernel)
     if jax.tree_util.all_leaves([kernel]):
         raise TypeError(f"{kind.__name__} needs the decorator @jaxmc.extend.pytree.")

@@ -15,8 +15,8 @@ from jaxmc.core.tree import pytree, static
 class Info:
     """One value for each chain. `events` flags what happened, such as `"nan"` or `"divergent"`.
 
-    A combinator's has one of `parts` for each child. `evidence` is what the kernel's own tuning needs. Events
-    whose names begin with an underscore are the library's own.
+    A combinator's has one of `parts` for each child. `evidence` is what the kernel's own tuning needs, and `energy` the
+    Hamiltonian at the point that it chose. Events whose names begin with an underscore are the library's own.
 
     >>> walk, normal = jaxmc.random_walk(), lambda x: -x**2 / 2
     >>> state, info = walk.step(key, normal, walk.init(key, normal, 0.0))
@@ -30,6 +30,7 @@ class Info:
     parts: tuple["Info", ...] = ()
     evidence: Any = None
     names: tuple[Any, ...] | None = static(default=None)  # of the parts, if they are Gibbs blocks
+    energy: Any = None
 
     @staticmethod
     def certain(num_chains: int, events: dict[str, jax.Array]) -> "Info":
@@ -47,7 +48,8 @@ class Info:
         return dataclasses.replace(self, accepted=self.accepted * chosen, events=events, parts=parts)
 
     def without_evidence(self) -> "Info":
-        return dataclasses.replace(self, parts=tuple(part.without_evidence() for part in self.parts), evidence=None)
+        parts = tuple(part.without_evidence() for part in self.parts)
+        return dataclasses.replace(self, parts=parts, evidence=None, energy=None)
 
     def counted(self) -> "Info":
         """Only what is worth adding up, as numbers."""
@@ -75,9 +77,13 @@ class Info:
         for part in self.parts:
             yield from part.all_events()
 
+    def total(self, event: str) -> jax.Array:
+        """Each chain's count of that event, over all the parts."""
+        return sum((flag for name, flag in self.all_events() if name == event), jnp.zeros_like(self.accepted))
+
     def invalid(self) -> jax.Array:
         """Which chains had an exact update with no valid draw."""
-        return sum((flag for name, flag in self.all_events() if name == "invalid"), jnp.zeros_like(self.accepted)) > 0
+        return self.total("invalid") > 0
 
     def rate(self, steps: jax.Array) -> Any:
         """The acceptance rate, from totals over `steps`: by block, if there are blocks."""

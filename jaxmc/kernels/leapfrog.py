@@ -28,6 +28,10 @@ class PhasePoint:
     def kinetic(self) -> jax.Array:
         return 0.5 * jnp.sum(self.momentum**2, 0)
 
+    @property
+    def energy(self) -> jax.Array:
+        return self.kinetic - self.point.logdensity
+
     def energy_above(self, start: "PhasePoint") -> jax.Array:
         return (start.point.logdensity - self.point.logdensity) + (self.kinetic - start.kinetic)
 
@@ -80,6 +84,7 @@ class Hamiltonian(Adaptive):
 
     def decide(self, noise: Noise, start: PhasePoint, end: PhasePoint) -> tuple[Point, Info]:
         point, info = accept(noise, start.point, end.point, end.point.logdensity, -end.energy_above(start))
+        info = dataclasses.replace(info, energy=jnp.where(info.accepted, end.energy, start.energy))
         return self.reporting(point, info.with_events(**end.failures(start)))
 
     def _force(self, target: Target, point: Point) -> jax.Array:

@@ -43,7 +43,7 @@ def nuts(step_size: Any = None, *, scale: PyTree = None, target_acceptance: floa
 class Piece:
     """Consecutive points of a trajectory, of which one is chosen by weight."""
 
-    choice: Point
+    choice: tuple[Point, jax.Array]  # and its energy
     log_weight: jax.Array
     momentum: jax.Array  # summed over its points
 
@@ -98,7 +98,7 @@ class NUTS(HMC):
         def growing(marked: Marked) -> jax.Array:
             return (marked[0].depth < max_depth) & marked[0].alive.any()
 
-        root, none = Piece(state, zero, start.momentum), jnp.int32(0)
+        root, none = Piece((state, start.energy), zero, start.momentum), jnp.int32(0)
         step = jnp.ones_like(state.coordinates[0]) * factor * self.step_size / substeps
         events, pick = jax.tree.map(jnp.zeros_like, _events(start, start)), zero.astype(jnp.float32)
         tree = Tree(root, root, start, start, step, none, none, pick, zero == 0, events, jnp.stack([zero, zero]))
@@ -107,9 +107,11 @@ class NUTS(HMC):
             tree, _ = jax.lax.while_loop(growing, one_leaf, (_turn(noise, tree), marks))
         else:
             tree, _ = jax.lax.while_loop(growing, one_doubling, (tree, marks))
-        moved = jnp.any(tree.old.choice.coordinates != state.coordinates, 0)
-        info = self.with_shortening(Info(tree.acceptance[0] / tree.acceptance[1], moved, tree.events), factor)
-        return tree.old.choice, self.with_substep_events(info, substeps, truncated=tree.alive & (max_depth >= 10))
+        point, energy = tree.old.choice
+        moved = jnp.any(point.coordinates != state.coordinates, 0)
+        info = Info(tree.acceptance[0] / tree.acceptance[1], moved, tree.events, energy=energy)
+        info = self.with_shortening(info, factor)
+        return point, self.with_substep_events(info, substeps, truncated=tree.alive & (max_depth >= 10))
 
     def _extend(
         self, noise: Noise, target: Target, start: PhasePoint, tree: Tree, marks: jax.Array, masked: bool
@@ -121,7 +123,7 @@ class NUTS(HMC):
         weight = jnp.where(sound, -tip.energy_above(start), -jnp.inf)
         total, momentum = jnp.logaddexp(new.log_weight, weight), new.momentum + tip.momentum
         u = noise["grow"].at(tree.depth).at(leaf).uniform()
-        choice = where(jnp.log(u) < weight - total, tip.point, new.choice)
+        choice = where(jnp.log(u) < weight - total, (tip.point, tip.energy), new.choice)
 
         # An even leaf opens subtrees, and an odd one closes as many as it has trailing ones.
         top = jax.lax.population_count(leaf >> 1) + 1

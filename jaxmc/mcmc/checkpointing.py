@@ -51,7 +51,7 @@ def checkpointing(path: Any, driver: Driver) -> Iterator[Callable[..., None]]:
             layout=job.layout,
             streaming=job.streaming,
             kernel=kernel,
-            probe=_probe(job, kernel, value),
+            probe=probe(job, kernel, value),
         )
         driver.checkpoint = Checkpoint(archive, call, job.plan.mesh)
 
@@ -60,7 +60,7 @@ def checkpointing(path: Any, driver: Driver) -> Iterator[Callable[..., None]]:
 
 
 @compiled(quick=True)
-def _probe(job: Job, kernel: Kernel, value: PyTree) -> jax.Array:
+def probe(job: Job, kernel: Kernel, value: PyTree) -> jax.Array:
     """What is recorded, and the log-density, at a few starts."""
     target, value = job.model.target(), take_chains(value, slice(8))
     return stack_rows([*job.layout.pack(job.output(value)), kernel.height(target, kernel.start(target, value))])

@@ -30,7 +30,7 @@ def buffer_shape(job: Job, chains: int, num_draws: int) -> tuple[int, int]:
 
     Rows that are an odd number of cache lines long do not evict each other when they are read across.
     """
-    capacity = min(max(_BUFFERED // (job.layout.size * job.kept_rungs * chains), min(num_draws, 8)), 2**14)
+    capacity = min(max(_BUFFERED // (sum(size for _, size in job.pack_sizes) * chains), min(num_draws, 8)), 2**14)
     return capacity, chains | VECTOR if job.plan.mesh is None and chains > VECTOR else chains
 
 
@@ -43,7 +43,7 @@ class HostDraws:
 
     @property
     def cold(self) -> list[np.ndarray]:
-        """The packs but for those of any hot rungs."""
+        """The packs but for those of any hot rungs and stats."""
         return self.packs[: self._cold]
 
     def lengthen(self, num_draws: int) -> None:

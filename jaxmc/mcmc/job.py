@@ -99,6 +99,11 @@ class Job:
     plan: Plan = static()
     streaming: bool = static()  # only moments are kept
     ladder: Any = None  # in a tempered run, the kernel as it was bound, without the one that it wraps
+    stats: tuple[str, ...] = static(default=())  # that are stored with each draw
+
+    @property
+    def keeps_positions(self) -> bool:
+        return self.record is None and not self.streaming
 
     @property
     def kept_rungs(self) -> int:
@@ -106,9 +111,17 @@ class Job:
 
     @property
     def pack_sizes(self) -> list[tuple[Any, int]]:
-        """The dtype and size of each pack of a draw: those of `layout`, and then those of any hot rungs together."""
+        """The dtype and size of each pack of a draw: those of `layout`, of any hot rungs together, and of any stats."""
         sizes, hot = list(self.layout.pack_sizes.items()), self.kept_rungs - 1
-        return sizes + [(dtype, hot * size) for dtype, size in sizes if hot]
+        stats = [(self.model.space.dtype, len(self.stats))] if self.stats else []
+        return sizes + [(dtype, hot * size) for dtype, size in sizes if hot] + stats
+
+    def split_packs(self, packs: Any) -> tuple[Any, Any, Any]:
+        """The packs of the draws and of the hot rungs, and the one of the stats."""
+        if packs is None:
+            return None, None, None
+        cold, end = len(self.layout.packs), len(packs) - bool(self.stats)
+        return packs[:cold], packs[cold:end], packs[-1] if self.stats else None
 
     @property
     def layout(self) -> Layout:

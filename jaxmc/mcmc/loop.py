@@ -18,6 +18,7 @@ from jaxmc.core.target import Model
 from jaxmc.core.tree import count_chains, pytree, where
 from jaxmc.kernels.base import Kernel
 from jaxmc.kernels.info import Info
+from jaxmc.mcmc import stats
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.ladder import Tally, hot_packs
 from jaxmc.mcmc.sharding import shard_chains
@@ -87,8 +88,8 @@ class Chains:
 
 
 @compiled()
-def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any, peak: jax.Array) -> tuple[Any, Info]:
-    """Compiled on its own so that `allocate` and `advance` share one trace of it.
+def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any, peak: jax.Array) -> tuple[Any, Info, Any]:
+    """The state, counts and energy. Compiled on its own so that `allocate` and `advance` share one trace of it.
 
     Large energy errors from above the height `peak` are counted apart: they come from the neck of a funnel.
     """
@@ -97,10 +98,10 @@ def _transition(model: Model, kernel: Kernel, noise: Noise, state: Any, peak: ja
     if rough := [part.events["_rough"] > 0 for _, part in info.innermost() if "_rough" in part.events]:
         high = kernel.height(target, state) > peak
         info = info.with_events(_high=high, _rough_when_high=high & functools.reduce(operator.or_, rough))
-    return new, info.counted()
+    return new, info.counted(), info.energy
 
 
-def _any_transition(job: Job, kernel: Kernel, state: Any, peak: jax.Array) -> tuple[Any, Info]:
+def _any_transition(job: Job, kernel: Kernel, state: Any, peak: jax.Array) -> tuple[Any, Info, Any]:
     """One step of the main loop, to be traced and looked at."""
     noise = Noise.of(jnp.zeros(2, jnp.uint32), count_chains(state), np.int32(0), job.model.tiling.shards).at(0)
     return _transition(job.model, kernel, noise, state, peak)
@@ -156,20 +157,22 @@ def _advance(
         counts, tally = jax.tree.map(jnp.zeros_like, chains.counts), chains.tally and chains.tally.reset()
         return dataclasses.replace(chains, counts=counts, monitor=monitor, tally=tally)
 
-    def step(number: jax.Array, carry: tuple[Any, Info]) -> tuple[Any, Info]:
-        state, counts = carry
-        state, new = _transition(job.model, kernel, noise.at(segment.origin + number), state, peak)
-        return state, jax.tree.map(jnp.add, counts, new)
+    def step(number: jax.Array, carry: tuple[Any, Info, Any]) -> tuple[Any, Info, Any]:
+        state, counts, last = carry
+        state, new, energy = _transition(job.model, kernel, noise.at(segment.origin + number), state, peak)
+        return state, jax.tree.map(jnp.add, counts, new), None if last is None else energy.astype(last.dtype)
 
     def to_draw(index: Any, span: Span, whole: Any, carry: Any) -> Any:
         state, counts, store, tally = carry
-        state, counts = span.each_step(step, (state, counts))
+        energy = jnp.zeros(count, target.space.dtype) if "energy" in job.stats and store is not None else None
+        state, counts, energy = span.each_step(step, (state, counts, energy))
         if store is not None:
             output = job.output(kernel.read(target, state))
             if job.streaming:
                 store = store.add(job, output, index, segment.draws, whole)
             else:
-                store = store.add(job.layout.pack(output) + hot_packs(job, state), index)
+                measured = (stats.measure(job.stats, kernel, target, state, counts, energy),) if job.stats else ()
+                store = store.add(job.layout.pack(output) + hot_packs(job, state) + measured, index)
         tally = tally and tally.add(job, kernel.betas, state, segment.stream == DRAWS, index, segment.draws, whole)
         return shard_chains((state, counts, store, tally), mesh)
 

@@ -74,7 +74,7 @@ def look_across_seams(job: Job, last: PyTree, packs: Any) -> Findings:
     )
     if not leaves:
         return {}
-    if chains < _LEAST_EFFECTIVE and job.record is None and not job.streaming:
+    if chains < _LEAST_EFFECTIVE and job.keeps_positions:
         packs = packs if is_traced(packs) or on_accelerator(packs) else to_host(packs)
         count = chains * packs[0].shape[1]
         spread = np.divmod(np.arange(0, count, math.ceil(count / _POSITIONS)), packs[0].shape[1])

@@ -1,33 +1,39 @@
 """The result of `sample`."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
+from jaxmc._backend.settings import in_own_precision
 from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import Draws, unweighted_advice
 from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Past
 from jaxmc.convergence.findings import Finding, Findings, Kind
-from jaxmc.convergence.remedy import advice
 from jaxmc.core.derivatives import refuse_gradient
-from jaxmc.core.devices import to_device, to_host
+from jaxmc.core.devices import placed_like, to_device
 from jaxmc.core.layout import Layout
+from jaxmc.core.traced import Traced
 from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
 from jaxmc.estimate import Estimate, Terms, reported
 from jaxmc.kernels.base import NO_GRADIENT, Kernel
 from jaxmc.kernels.jumping import without_jumps
 from jaxmc.kernels.tempering import FixedTempering
-from jaxmc.mcmc import ladder
+from jaxmc.mcmc import stats
+from jaxmc.mcmc.derived import Packs, at_draws
 from jaxmc.mcmc.job import Job
+from jaxmc.mcmc.report import Report, sentences
 from jaxmc.mcmc.rungs import NO_SCORE, RungResults
+from jaxmc.mcmc.sites import Sites, seeing
 from jaxmc.mcmc.storage import Moments, RunningMoments
-from jaxmc.mcmc.summary import Summary, list_modes, summarize
+from jaxmc.mcmc.summary import Summary, summarize
 from jaxmc.mcmc.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -52,6 +58,18 @@ class History:
     def after(self, steps: Any, wrong: Any) -> "History":
         broken = dataclasses.replace(self.findings["broken"], found=self.findings["broken"].found | wrong)
         return dataclasses.replace(self, steps=self.steps + steps, findings=self.findings | {"broken": broken})
+
+
+@pytree
+class Precomputed:
+    """All that a loaded run would need its model for, as it was worked out when the run was saved."""
+
+    report: Report
+    sites: Packs | None  # at every draw
+    lp: Any
+    log_likelihood: dict[str, Any] | None
+    args: tuple[Any, ...] | None  # unless they hold something that cannot be saved
+    probe: Any  # values by which the model is recognised
 
 
 @pytree
@@ -83,7 +101,11 @@ class Run:
     findings: Findings
     mode_shares: Any  # as in `Verdict`
     history: History
+    stats_store: Any  # the pack of `job.stats`
+    sites: Sites
     num_draws: int = static()
+    _x64: bool = static()  # whether `jax_enable_x64` was on
+    precomputed: Precomputed | None = None  # if it was loaded without its model
 
     @staticmethod
     def of(
@@ -93,6 +115,8 @@ class Run:
         state: Any,
         store: Any,
         rung_store: Any,
+        stats_store: Any,
+        sites: Sites,
         last: PyTree,
         verdict: Verdict,
         history: History,
@@ -104,12 +128,14 @@ class Run:
         if job.plan.padded_chains > job.plan.num_chains:
             last, rates = jax.tree.map(lambda x: x[: job.plan.num_chains], (last, rates))
             if not job.streaming:
-                store, hot = jax.tree.map(lambda x: x[: job.plan.num_chains], (store, rung_store and rung_store[1]))
+                stores = store, rung_store and rung_store[1], stats_store
+                store, hot, stats_store = jax.tree.map(lambda x: x[: job.plan.num_chains], stores)
                 rung_store = rung_store and (rung_store[0], hot)
         if is_traced(broken):
-            store, last = nan_where(broken, (store, last))
+            store, stats_store, last = nan_where(broken, (store, stats_store, last))
         results = ~CHECKS.any_found(findings, Kind.PROBLEM), verdict.acceptance_rate, rates, state, store, last
-        (converged, rate, rates, state, store, last), rung_store = to_device((results, rung_store), device)
+        results, rung_store, stats_store = to_device((results, rung_store, stats_store), device)
+        converged, rate, rates, state, store, last = results
         return Run(
             converged,
             rate,
@@ -124,7 +150,10 @@ class Run:
             findings,
             verdict.mode_shares,
             history,
+            stats_store,
+            sites,
             num_draws,
+            jax.config.jax_enable_x64,
         )
 
     @property
@@ -139,20 +168,40 @@ class Run:
         return np.arange(plan.num_chains) % plan.num_groups if plan.num_groups else None
 
     @property
+    @in_own_precision
     def draws(self) -> PyTree:
         """The position, or what was recorded, with leaves shaped `(chain, draw, ...)`."""
-        if is_traced(self.packs):
-            return refuse_gradient(self.job.layout.unpack(self.packs), self.causes, NO_GRADIENT)
+        if is_traced((self.packs, self.sites.view)):
+            return refuse_gradient(self.layout.unpack(self.shown_packs), self.causes, NO_GRADIENT)
         return refuse_gradient(jax.tree.map(lambda x: x, self._unpacked), self.causes, NO_GRADIENT)
 
+    @property
+    @in_own_precision
+    def stats(self) -> dict[str, jax.Array]:
+        """`(chain, draw)` arrays: the log-density `lp`, and where the kernel has them, `diverging` and `energy`.
+
+        `lp` has no Jacobian. `diverging` says whether any step since the draw before diverged.
+        """
+        packs, found = self.packs, stats.unpack(self.job.stats, self.stats_store)
+        if "divergence_rate" not in self.chain_rates:
+            found.pop("diverging", None)
+        if self._differentiable:
+            lp = self._each(lambda run: run.at_draws(run.job.model.density, "lp", "Keep fewer draws."))[0][..., 0]
+            found["lp"] = placed_like(lp, packs[0])
+        elif self.precomputed is not None and self.precomputed.lp is not None:
+            found["lp"] = self.precomputed.lp
+        return refuse_gradient(dict(sorted(found.items())), self.causes, NO_GRADIENT)
+
+    @in_own_precision
     def expectation(self, f: Callable[[PyTree], PyTree] | None = None) -> Estimate:
         """The mean of `f(position)`, or of the position. It is differentiable to any order in the target and in `f`."""
         if self.job.streaming and f is None:
             return self.moments.mean
-        estimate = self._each(
-            lambda run: run._guarded(run._as_draws().expectation(f, run.converged, _ADVICE, record=run.job.record))
-        )
-        return reported(estimate, "source")
+
+        def estimate(run: Run) -> Estimate:
+            return run._as_draws().expectation(seeing(run.sites.view, f), run.converged, _ADVICE, record=run.job.record)
+
+        return reported(self._each(lambda run: run._guarded(estimate(run))), "source")
 
     @property
     def log_normalizer_change(self) -> jax.Array:
@@ -160,6 +209,7 @@ class Run:
         return self.log_normalizer_estimate.value
 
     @property
+    @in_own_precision
     def log_normalizer_estimate(self) -> Estimate:
         """`log_normalizer_change` as an `Estimate`, to which `jaxmc.gradient` gives error bars."""
         return self._each(
@@ -167,6 +217,7 @@ class Run:
         )
 
     @property
+    @in_own_precision
     def moments(self) -> Moments:
         """The mean and variance that `record=jaxmc.moments(f)` kept."""
         if not self.job.streaming:
@@ -188,44 +239,86 @@ class Run:
             live = live._with(betas=tuned.betas, reference=reference)
         (bridges, hot), broken = self.rung_store, self.findings["broken"].found
         sound = self.converged & ~self.findings["rungs" if live.rungs_matter else "hot_rungs"].found
-        return RungResults(self.job, live, bridges, self.store, hot, sound, broken, self.causes, self.num_draws)
+        stores = bridges, self.store, hot
+        return RungResults(
+            self.job, live, *stores, sound, broken, self.causes, self.sites.view, self.num_draws, self._x64
+        )
 
     @property
     def problems(self) -> dict[str, str]:
         """Why `converged` is false: a sentence, with what to do, under the name of each check that failed."""
-        return self._say(Kind.PROBLEM)
+        if self._single("A report").precomputed is not None:
+            return dict(self.report.problems)
+        return sentences(self, Kind.PROBLEM)
 
-    def summary(self) -> Summary:
-        """A table of each entry's mean, sd, quantiles, error bar, ESS and R-hat, and then any modes and problems."""
-        problems, notes = list(self.problems.values()), list(self._say(Kind.NOTE).values())
-        if (latents := getattr(self.kernel, "latents", None)) is not None and (
-            members := to_host(latents).members
-        ).any():
-            leaves = dict.fromkeys(map(self.job.model.space.leaf_of, np.flatnonzero(members).tolist()))
-            notes.append(
-                f"The warm-up found a hierarchy, and the chains moved {members.sum():,} latents, in "
-                f"{', '.join(map(repr, list(leaves)[:10]))}, in standard units. standardize=False switches that off."
-            )
-        if self.history.undispersed:
-            names = ", ".join(f"'{name}'" for name in self.history.undispersed[:10])
-            notes.append(
-                f"Every chain started {names} at one value. To look for other modes, give init as a function of a key."
-            )
-        kept = self._moments(self.job.layout.real) if self.job.streaming else self.packs
-        modes = list_modes(self.job, self.kernel, self.mode_shares)
-        return summarize(self.job, kept, self.num_draws, int(self.num_warmup), problems, notes, modes)
+    @in_own_precision
+    def summary(self, names: str | Iterable[str] | None = None) -> Summary:
+        """A table of the mean, sd, quantiles, error bar, ESS and R-hat of all entries, or of the entries or leaves
+        `names`, and then any modes and problems.
+        """
+        report, num_warmup = self.report, int(self.num_warmup)
+        chosen = None if names is None else self.layout.find(names)
+        kept = self._moments(self.job.layout.real) if self.job.streaming else self.shown_packs
+        return summarize(self.job, self.layout, kept, chosen, self.num_draws, num_warmup, report)
 
-    def to_arviz(self) -> Any:
-        """The draws and their statistics, as ArviZ's `DataTree`."""
+    @in_own_precision
+    def to_arviz(self, log_likelihood: Any = None, coords: Any = None, dims: Any = None, pool: bool = True) -> Any:
+        """The draws, their statistics, and any pointwise log-likelihoods and observed data, for ArviZ.
+
+        Args:
+            log_likelihood: `log_likelihood(position, *args)` gives an array of terms, or a dict of them. A NumPyro or
+                PyMC model has its own, which False leaves out.
+            coords, dims: the labels along each dimension, and the dimensions of each variable, as ArviZ takes them.
+            pool: whether the short chains that shared a start are joined into one, as ArviZ's diagnostics need.
+        """
         from jaxmc.interop.arviz import to_arviz
 
-        return to_arviz(self._single("to_arviz"))
+        return to_arviz(self._single("to_arviz"), log_likelihood, coords or {}, dims or {}, pool)
 
+    @in_own_precision
     def plot(self, kind: str = "overview", names: Any = None) -> "Figure":
         """The "overview", "trace", "marginal", "pairs" or "convergence" of the entries or leaves `names`."""
         from jaxmc.interop.plots import plot_run
 
         return plot_run(self._single("plot"), kind, names)
+
+    def save(self, path: str | os.PathLike[str], log_likelihood: Any = None) -> None:
+        """Write the run to a file for `jaxmc.load`. Any file at `path` is replaced only once the new one is whole.
+
+        `log_likelihood` is as in `to_arviz`. A model's own is left out if it would not fit in memory.
+        """
+        from jaxmc.saving.runs import save
+
+        save(self._single("save"), path, log_likelihood)
+
+    def with_model(
+        self,
+        logdensity: Any,
+        init: Any = None,
+        kernel: Any = None,
+        *,
+        args: tuple[Any, ...] | None = None,
+        constraints: PyTree = None,
+        record: Any = None,
+    ) -> "Run":
+        """A loaded or unpickled run with its functions again, so that it can be resumed and differentiated.
+
+        The arguments are those that `sample` had. Only the functions are needed: `logdensity`, any `record`, and a
+        `kernel` that holds some of yours. Another model or other data are refused.
+        """
+        from jaxmc.saving.models import with_model
+
+        return with_model(self, logdensity, init, kernel, args, constraints, record)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from jaxmc.saving.runs import pickled
+
+        return pickled(self._single("pickle"))
+
+    def __copy__(self, memo: Any = None) -> "Run":
+        return self  # which is immutable, and would lose its model if it were copied by pickling
+
+    __deepcopy__ = __copy__
 
     def __repr__(self) -> str:
         return f"Run({self.job.plan.num_chains} chains, {self.num_draws} draws, converged={self.converged})"
@@ -239,20 +332,51 @@ class Run:
             )
         return self.store
 
+    @property
+    def layout(self) -> Layout:
+        """Of `draws`."""
+        return self.job.layout if self.sites.view is None else Layout.of(self.sites.view.output)
+
+    @property
+    def shown_packs(self) -> Packs:
+        """`packs`, or for a model with deterministic sites, those of all that `draws` has."""
+        if self.sites.view is None:
+            return self.packs
+        if self.precomputed is not None and self.precomputed.sites is not None:
+            return self.precomputed.sites
+        return Run._site_packs.func(self) if is_traced((self.packs, self.sites.view)) else self._site_packs
+
+    @property
+    def report(self) -> Report:
+        return Report.of(self._single("A report")) if self.precomputed is None else self.precomputed.report
+
+    def at_draws(self, f: Any, what: str, remedy: str) -> Packs:
+        """Of a traced function of the position. If that is too large, the error says `what` is, and the `remedy`."""
+        return at_draws(f, self.job.layout, self.packs, what, remedy)
+
+    @functools.cached_property
+    def _site_packs(self) -> Packs:
+        what, remedy = "The draws of all sites", "Use run.expectation(f), or give sample a record= that keeps less."
+        if not isinstance(self.sites.view, Traced):
+            raise MemoryError(f"{what} were too large to save. Give jaxmc.load the model. {remedy}")
+        with contextlib.nullcontext() if is_traced(self) else jax.core.eval_context():
+            packs = self._each(lambda run: run.at_draws(run.sites.view, what, remedy))
+            return tuple(placed_like(pack, self.packs[0]) for pack in packs)
+
     @functools.cached_property
     def _unpacked(self) -> PyTree:
+        packs = self.shown_packs
         with jax.ensure_compile_time_eval():
-            return (_unpack if len(self.job.layout.names) > 1 else _unpack.fn)(self.packs, self.job.layout)
+            return (_unpack if len(self.layout.names) > 1 else _unpack.fn)(packs, self.layout)
 
     @property
     def _differentiable(self) -> bool:
-        return self.job.record is None and self.job.model.density is not None and not self.job.streaming
+        return self.job.keeps_positions and isinstance(self.job.model.density, Traced)
 
     def _as_draws(self) -> Draws:
         model, plan = self.job.model if self._differentiable else None, self.job.plan
-        return Draws(
-            self.packs, None, model, self.findings["broken"].found, self.job.layout, plan.replicates, plan.batches
-        )
+        packs, layout = (self.packs, self.job.layout) if self.precomputed is None else (self.shown_packs, self.layout)
+        return Draws(packs, None, model, self.findings["broken"].found, layout, plan.replicates, plan.batches)
 
     def _moments(self, layout: Layout, varying: tuple[bool, ...] = ()) -> Moments:
         terms = _moment_terms(self.store, self.job, layout, self.num_draws)
@@ -271,19 +395,6 @@ class Run:
                 "run)."
             )
         return self
-
-    def _say(self, kind: Kind) -> dict[str, str]:
-        job = self.job
-        labels: dict[str, Callable[[int], str]] = {
-            "rows": job.monitored.label,
-            "coordinate": job.monitored_position.label,
-            "rung": functools.partial(ladder.label, job),
-            "leaf": lambda i: f"'{job.model.space.layout.names[i]}'",
-        }
-        findings = self._single("A report").findings
-        return CHECKS.sentences(
-            findings, kind, labels, advice(self.kernel, self.num_warmup > 0, self.history.standardize)
-        )
 
 
 @compiled(quick=True, static=(1,))

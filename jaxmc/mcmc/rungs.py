@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
-from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.settings import in_own_precision, standard_numerics
 from jaxmc._backend.tracers import is_traced
 from jaxmc.averages import Draws, unweighted_advice
 from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.heat import tempered
 from jaxmc.core.target import Model
-from jaxmc.core.traced import trace
+from jaxmc.core.traced import Traced, trace
 from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, repeat_chains, static
 from jaxmc.estimate import Advice, Estimate, Terms, reported, standard_error
 from jaxmc.kernels.reference import Reference
 from jaxmc.mcmc.job import Job, Plan
 from jaxmc.mcmc.ladder import Bridges
+from jaxmc.mcmc.sites import seeing
 from jaxmc.mcmc.storage import RunningMoments
 from jaxmc.reliability import as_parts
 
@@ -58,19 +59,23 @@ class RungResults:
     sound: jax.Array
     broken: jax.Array
     causes: Any
+    view: Any  # as in `Sites`
     num_draws: int = static()
+    _x64: bool = static()
 
     @property
     def betas(self) -> jax.Array:
         return jnp.flip(self.ladder.betas, -1)
 
     @property
+    @in_own_precision
     def swap_rates(self) -> jax.Array:
         """The probability that a swap of rungs r and r + 1 is accepted."""
         rates = each_result(lambda own: _swap_rates(own.bridges, own.job.plan, own.broken), self, self.sound)
         return refuse_gradient(rates, self.causes, _NO_SLOPE)
 
     @property
+    @in_own_precision
     def log_normalizers(self) -> Estimate:
         """log Z(beta) - log Z(betas[0]), where Z is the integral of reference^(1 - beta) * density^beta."""
 
@@ -80,6 +85,7 @@ class RungResults:
 
         return reported(each_result(estimate, self, self.sound))
 
+    @in_own_precision
     @standard_numerics()
     def expectation(self, f: Callable[[PyTree], PyTree] | None = None) -> Estimate:
         """`run.expectation(f)` at each rung. It is differentiable in the same way, and also in given `betas`."""
@@ -94,7 +100,7 @@ class RungResults:
 
     def _expectation(self, f: Any) -> Estimate:
         job, advice = self.job, unweighted_advice(_UNSETTLED)
-        differentiable = job.record is None and not job.streaming
+        differentiable = job.keeps_positions and isinstance(job.model.density, Traced)
 
         def at_rung(number: Any) -> Estimate:
             beta, store = _rung(self.ladder.betas, self.cold, self.hot, number)
@@ -103,7 +109,7 @@ class RungResults:
                 return Estimate.of(_mean_terms(store, job, self.num_draws), self.sound, advice, varying)
             model = _tempered(job.model, self.ladder.reference, beta) if differentiable else None
             draws = Draws(store, None, model, self.broken, job.layout, job.plan.replicates, job.plan.batches)
-            return draws.expectation(f, self.sound, advice, record=job.record)
+            return draws.expectation(seeing(self.view, f), self.sound, advice, record=job.record)
 
         if is_traced(self.cold):
             each = jax.vmap(at_rung)(jnp.arange(job.kept_rungs))

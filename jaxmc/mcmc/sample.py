@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxmc._backend.compiled import compiled
-from jaxmc._backend.settings import standard_numerics
+from jaxmc._backend.settings import in_own_precision, standard_numerics
 from jaxmc._backend.tracers import is_traced
 from jaxmc.convergence.checks import CHECKS
 from jaxmc.convergence.evidence import Past, Resumption
@@ -27,6 +27,7 @@ from jaxmc.core.traced import as_args, check_current, functions, nodes, snapshot
 from jaxmc.core.tree import PyTree
 from jaxmc.distributions.law import Law
 from jaxmc.kernels.base import Kernel, Setting, check_kernel, restart
+from jaxmc.kernels.combinator import uses_gradient
 from jaxmc.kernels.faults import audit
 from jaxmc.kernels.hmc import HMC, hmc
 from jaxmc.kernels.jumping import may_jump, without_jumps
@@ -43,7 +44,9 @@ from jaxmc.mcmc.job import Job, Plan, free_pilots, padded
 from jaxmc.mcmc.loop import Chains, Segment
 from jaxmc.mcmc.run import History, Run
 from jaxmc.mcmc.sharding import as_mesh
+from jaxmc.mcmc.sites import SiteModel, Sites
 from jaxmc.mcmc.standardize import may_standardize
+from jaxmc.mcmc.stats import stored_names
 from jaxmc.mcmc.storage import Streaming, check_memory, device_memory, most_draws, trace_record
 from jaxmc.mcmc.tempered import may_search
 from jaxmc.mcmc.verdict import judge_draws
@@ -63,12 +66,16 @@ class _Given(NamedTuple):
     args: Any
 
 
+_HMC = hmc()
+
+
+@in_own_precision
 @standard_numerics()
 def sample(
     key: jax.Array,
     logdensity: Callable[..., Any] | None,
     init: Any,
-    kernel: Kernel = hmc(),
+    kernel: Kernel = _HMC,
     *,
     args: tuple[Any, ...] = (),
     constraints: PyTree = None,
@@ -80,6 +87,7 @@ def sample(
     standardize: bool = True,
     thin: int = 1,
     record: Any = None,
+    stats: bool | None = None,
     devices: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
@@ -98,6 +106,7 @@ def sample(
         standardize: whether the warm-up may find the latents of a hierarchy, and sample them in standard units.
         thin: steps for each kept draw.
         record: a function of the position to keep in its place, or `moments(f)` to keep no draws.
+        stats: whether to store what `run.stats` cannot get from positions. By default, if the kernel uses gradients.
         devices: a list or a mesh, over which the chains are sharded.
         checkpoint: a file in which the run is saved as it goes, and from which the same call picks up.
         progress: whether to show a bar. By default, in a terminal or notebook after two seconds.
@@ -106,6 +115,12 @@ def sample(
     >>> run.draws.shape, bool(run.converged), round(float(run.expectation(jnp.sum).value))
     ((1024, 100, 2), True, 6)
     """
+    choices, source = saved_choices(checkpoint), logdensity if isinstance(logdensity, SiteModel) else None
+    if source is not None and source.as_in_0_4 is not None and not choices.setdefault("sites", 1):
+        (logdensity, init, record), constraints, source = source.as_in_0_4(), None, None
+    if source is not None:
+        init, own, constraints, record = source.completed(init, None if kernel is _HMC else kernel, constraints, record)
+        kernel = own or kernel
     given = _Given(logdensity, record, kernel, args)
     key_bits, args, mesh = seed(key), as_args(args), as_mesh(devices)
     default_chains, default_draws = isinstance(num_chains, _Default), isinstance(num_draws, _Default)
@@ -129,10 +144,10 @@ def sample(
         model = Model.of(logdensity, make_space(starts.example(), constraints), args)
         recorded = trace_record(record, model.space.layout.example())
         kernel = bound = kernel.bind(Setting.of(model, args, padded(num_chains, mesh)))
+        sites = Sites() if source is None else source.traced(model.space.layout.example(), record is None)
     execution = Execution.of(stopped(kernel), stopped((model, recorded, starts, key_bits)), mesh)
 
     # Plan
-    choices = saved_choices(checkpoint)
     by_cost = default_chains and not starts.count and not isinstance(record, Streaming)
     if by_cost:
         default = size.default_chains(without_jumps(kernel), model, num_draws, execution.platform)
@@ -145,7 +160,10 @@ def sample(
     tempering = (
         without_jumps(kernel)._with(kernel=None) if isinstance(without_jumps(kernel), ParallelTempering) else None
     )
-    live = Job(model, recorded, plan, isinstance(record, Streaming), tempering)
+    with_stats = choices.setdefault("stats", int(uses_gradient(kernel) if stats is None else stats))
+    stored = stored_names(kernel, recorded is not None and logdensity is not None) if with_stats else ()
+    streaming = isinstance(record, Streaming)
+    live = Job(model, recorded, plan, streaming, tempering, () if streaming else stored)
     check_memory(live, kernel, num_draws, execution)
     goal = size.Goal.of(min_ess, by_cost and default_draws, num_chains, most_draws(live, execution, thin))
     causes, (job, kernel, starts) = influence((live, kernel, starts)), stopped((live, kernel, starts))
@@ -202,9 +220,10 @@ def sample(
         history = History(
             key_bits, past, np.int32(0), calibration, findings, thin, starts.undispersed, bool(standardize)
         )
-        return _draw_and_judge(driver, live, bound, given, causes, chains, history)
+        return _draw_and_judge(driver, live, bound, given, causes, chains, history, sites)
 
 
+@in_own_precision
 @standard_numerics()
 def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, progress: bool | None = None) -> Run:
     """Continue `run` exactly where it stopped. The result holds the new draws only.
@@ -219,6 +238,11 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
         raise TypeError(f"resume takes the Run that sample returned, not {type(run).__name__}.")
     if np.ndim(run.converged):
         raise ValueError("This Run came from vmap: resume it under jax.vmap too.")
+    if run.precomputed is not None:
+        raise ValueError(
+            "A file or a pickle holds no functions, so this run needs its model again: use jaxmc.load(path, "
+            "logdensity), or run.with_model(logdensity)."
+        )
     num_draws, _ = _length(num_draws, run.history.thin)
     check_current((run.job, run.kernel))
     live, kernel = (run.job, run.kernel) if args is None else with_args((run.job, run.kernel), as_args(args))
@@ -236,18 +260,25 @@ def resume(run: Run, num_draws: int, *, args: tuple[Any, ...] | None = None, pro
         state = state if args is None else _restart(job.model, kernel, state)
         chains = driver.allocate(kernel, state, history.calibration)
         given = None if args is None else _Given(None, None, None, args)
-        return _draw_and_judge(driver, live, kernel, given, causes, chains, history)
+        return _draw_and_judge(driver, live, kernel, given, causes, chains, history, run.sites)
 
 
 def _draw_and_judge(
-    driver: Driver, live: Job, bound: Kernel, given: _Given | None, causes: Any, chains: Chains, history: History
+    driver: Driver,
+    live: Job,
+    bound: Kernel,
+    given: _Given | None,
+    causes: Any,
+    chains: Chains,
+    history: History,
+    sites: Sites,
 ) -> Run:
     job, kernel = driver.job, driver.kernel
     steps, (age, watched) = _known((history.steps, history.warmup))
     segment = Segment.for_draws(steps, driver.num_draws, history.thin, job.plan.padded_chains)
     chains, packs = driver.draw(_calibrated(driver, chains), segment)
     num_draws, segment = driver.num_draws, dataclasses.replace(segment, draws=np.int32(driver.num_draws))
-    packs, hot = (None, None) if packs is None else (packs[: len(job.layout.packs)], packs[len(job.layout.packs) :])
+    packs, hot, stats = job.split_packs(packs)
     verdict, last = judge_draws(job, kernel, chains, segment, Past(age + steps, watched), packs, history.key_bits)
     if driver.goal is not None:
         verdict = dataclasses.replace(verdict, findings=verdict.findings | driver.goal.findings(packs))
@@ -264,9 +295,8 @@ def _draw_and_judge(
     store = chains.moments if job.streaming else packs
     rungs = chains.tally and (chains.tally.bridges, hot or chains.tally.moments)
     kernel = with_snapshots(kernel, bound)
-    run = Run.of(
-        live, causes, kernel, chains.state, store, rungs, last, verdict, history, num_draws, driver.execution.device
-    )
+    stores, device = (store, rungs, stats), driver.execution.device
+    run = Run.of(live, causes, kernel, chains.state, *stores, sites, last, verdict, history, num_draws, device)
     if happened(~_known(run.converged)):
         warn("The chains did not converge. " + " ".join(run.problems.values()))
     return run
@@ -283,7 +313,7 @@ def _check_precision(job: Job, kernel: Kernel, given: _Given, last: PyTree, pack
     layout, found = job.model.space.layout, np.False_
 
     def inputs(law: Law | None = None) -> tuple[PyTree, ...]:
-        few = job.plan.num_chains < NUM_POINTS and not job.streaming and job.record is None
+        few = job.plan.num_chains < NUM_POINTS and job.keeps_positions
         positions = layout.unpack([pack.reshape(-1, pack.shape[-1]) for pack in packs]) if few else last
         return (positions,) if law is None else inputs_at(law.density or law.source, layout, positions, law.layout)
 

@@ -14,14 +14,17 @@ from jaxmc._backend.settings import standard_numerics
 from jaxmc.constraints import Periodic
 from jaxmc.core.circle import circular_mean, unwrap
 from jaxmc.core.devices import to_host
-from jaxmc.core.layout import leaf_name, spans
+from jaxmc.core.layout import Layout, leaf_name, spans
 from jaxmc.core.tree import namespace, take_chains
 from jaxmc.diagnostics.mixing import Series, each_series
 from jaxmc.estimate import standard_error
 from jaxmc.mcmc.job import Job, Plan
 from jaxmc.mcmc.storage import Moments
 
-_SHOWN = 30
+_SHOWN = 30  # rows, up to which a table is printed whole
+# In a longer one: the first entries of each array, the most of its others that have a problem, and the most leaves.
+_FIRST, _DOUBTFUL, _LEAVES = 3, 5, 100
+_HIGH_RHAT, _LOW_ESS = 1.01, 100
 _COLUMNS = ("mean", "sd", "5%", "50%", "95%", "stderr", "ess_bulk", "ess_tail", "rhat")
 
 
@@ -41,7 +44,8 @@ class Mode(NamedTuple):
 class Summary:
     """`columns` holds an array for each statistic, over the entries `names`. `summary[name]` is one row, as a dict.
 
-    Printed, a long table shows its worst rows. `rhat` is nested R-hat if groups shared a start, else split R-hat.
+    Printed, a long table shows the scalars, and of each array the first few entries and any that have a problem.
+    `rhat` is nested R-hat if groups shared a start, else split R-hat.
     `modes` lists those that the chains jumped between, if there are several, the heaviest first.
     For a periodic entry, `mean` and `sd` are circular, and the rest is measured around that mean.
 
@@ -56,21 +60,31 @@ class Summary:
     problems: list[str]
     notes: list[str]
     modes: list[Mode]
+    leaves: list[str]  # the one that each entry belongs to
 
     def __getitem__(self, name: str) -> dict[str, float]:
         if name not in self.names:
             raise KeyError(f"{name!r} is no entry. They are {self.names[:_SHOWN]}.")
         return {column: float(values[self.names.index(name)]) for column, values in self.columns.items()}
 
+    def to_pandas(self) -> Any:
+        """The whole table as a `DataFrame`, indexed by `names`."""
+        import pandas
+
+        return pandas.DataFrame(self.columns, self.names)
+
     def worst_first(self) -> np.ndarray:
         """Rows that are not finite, then those with a high R-hat, and then by effective sample size."""
+        ess, rhat = self._mixing()
+        return np.lexsort((ess, -np.where(rhat > _HIGH_RHAT, rhat, 0), np.isfinite(self.columns["mean"])))
+
+    def _mixing(self) -> tuple[np.ndarray, np.ndarray]:
         ess = np.fmin.reduce([values for name, values in self.columns.items() if name.startswith("ess")])
-        rhat = np.nan_to_num(self.columns.get("rhat", np.ones(len(ess))))
-        return np.lexsort((ess, -np.where(rhat > 1.01, rhat, 0), np.isfinite(self.columns["mean"])))
+        return ess, self.columns.get("rhat", np.full(len(ess), np.nan))
 
     def __repr__(self) -> str:
         rows, remarks = self._cells()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        widths = [max(map(len, column)) for column in zip(*(row for row in rows if len(row) > 1), strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
         return "\n".join([self.title, *lines, *remarks])
 
@@ -78,7 +92,7 @@ class Summary:
         rows, remarks = self._cells()
         tags = ["th"] + ["td"] * (len(rows) - 1)
         body = "".join(
-            "<tr>" + "".join(f"<{t}>{html.escape(x)}</{t}>" for x in row) + "</tr>"
+            "<tr>" + "".join(f'<{t} colspan="{len(rows[0]) // len(row)}">{html.escape(x)}</{t}>' for x in row) + "</tr>"
             for t, row in zip(tags, rows, strict=True)
         )
         return f"<table><caption>{html.escape(self.title)}</caption>{body}</table>" + "".join(
@@ -86,15 +100,40 @@ class Summary:
         )
 
     def _cells(self) -> tuple[list[list[str]], list[str]]:
-        hidden = len(self.names) - _SHOWN
-        order = self.worst_first()[:_SHOWN] if hidden > 0 else range(len(self.names))
-        rows = [
-            ["", *self.columns],
-            *([self.names[i], *(self._cell(column, i) for column in self.columns)] for i in order),
+        parts = self._shortened() if len(self.names) > _SHOWN else range(len(self.names))
+        rows = [["", *self.columns]] + [
+            [part] if isinstance(part, str) else [self.names[part], *(self._cell(name, part) for name in self.columns)]
+            for part in parts
         ]
-        remarks = [f"These are the worst {_SHOWN}. The other {hidden:,} are in summary.columns."] if hidden > 0 else []
+        shortened = any(len(row) == 1 for row in rows)
+        remarks = ["summary.to_pandas() and summary.columns have every entry."] * shortened
         remarks += [f"Mode {number}: {mode}" for number, mode in enumerate(self.modes, 1)]
         return rows, remarks + [f"Problem: {text}" for text in self.problems] + [f"Note: {text}" for text in self.notes]
+
+    def _shortened(self) -> Iterator[int | str]:
+        """The rows to show, and after each array a line on those that are left out."""
+        (ess, rhat), places = self._mixing(), np.argsort(self.worst_first())
+        doubtful = ~np.isfinite(self.columns["mean"]) | (rhat > _HIGH_RHAT) | (ess < _LOW_ESS)
+        by_leaf: dict[str, list[int]] = {}
+        for row, leaf in enumerate(self.leaves):
+            by_leaf.setdefault(leaf, []).append(row)
+
+        def rest(rows: Any, where: str) -> str:
+            text = f"... {len(rows):,} more {where}: ESS from {np.fmin.reduce(ess[rows]):.0f}"
+            text += f", R-hat up to {np.fmax.reduce(rhat[rows]):.3f}" * ("rhat" in self.columns)
+            return text + f", {doubtful[rows].sum():,} with problems" * bool(doubtful[rows].any())
+
+        def priority(leaf: str) -> tuple[bool, bool]:
+            return not doubtful[by_leaf[leaf]].any(), len(by_leaf[leaf]) > 1
+
+        kept = set(sorted(by_leaf, key=priority)[:_LEAVES])
+        for leaf, rows in by_leaf.items():
+            if leaf in kept:
+                worst = sorted((row for row in rows[_FIRST:] if doubtful[row]), key=places.__getitem__)[:_DOUBTFUL]
+                hidden = np.setdiff1d(rows[_FIRST:], worst)
+                yield from rows if len(hidden) < 2 else [*rows[:_FIRST], *sorted(worst), rest(hidden, f"of {leaf}")]
+        if others := [row for leaf, rows in by_leaf.items() if leaf not in kept for row in rows]:
+            yield rest(others, f"in {len(by_leaf) - len(kept):,} other leaves")
 
     def _cell(self, column: str, row: int) -> str:
         value = self.columns[column][row]
@@ -106,27 +145,25 @@ class Summary:
 
 
 def summarize(
-    job: Job,
-    kept: Any,
-    num_draws: int,
-    num_warmup: int,
-    problems: list[str],
-    notes: list[str],
-    modes: list[Mode],
+    job: Job, layout: Layout, kept: Any, chosen: list[np.ndarray] | None, num_draws: int, num_warmup: int, report: Any
 ) -> Summary:
-    names = job.layout.labels()
-    columns = _of_moments(job, kept) if isinstance(kept, Moments) else _of_draws(job, kept)
+    """Of the `chosen` entries, or all, of what is `kept`: the packs that `layout` describes, or `Moments`."""
+    entries = np.arange(layout.size) if chosen is None else np.array(list(dict.fromkeys(np.concatenate(chosen))))
+    labels, problems, notes = layout.labels(), [text for _, text in report.problems], list(report.notes)
+    names, leaves = [labels[i] for i in entries], [layout.names[i] for i in layout.owners()[entries]]
+    table = _of_moments(job, kept) if isinstance(kept, Moments) else _of_draws(job, layout, kept, entries)
+    columns = {name: values[entries] for name, values in table.items()}
     constant = [name for name, sd in zip(names, columns["sd"], strict=True) if sd == 0]
     if constant:
         more = f" and {len(constant) - 8:,} more" if len(constant) > 8 else ""
         notes = [*notes, f"Constant in every draw, so with no ESS or R-hat: {', '.join(constant[:8])}{more}."]
-    if job.model.space.is_periodic and (job.streaming or job.record is not None):
+    if job.model.space.is_periodic and not job.keeps_positions:
         notes = [*notes, "What record= keeps is summarised on a line: for an angle, record its cosine and sine."]
     if num_draws < 4:
         notes = [*notes, "ESS is NaN: it needs at least 4 draws from each chain."]
     verdict = "NOT converged" if problems else "converged"
     title = f"{job.plan.num_chains:,} chains x {num_draws:,} draws after {num_warmup:,} warm-up steps: {verdict}"
-    return Summary(title, names, columns, problems, notes, modes)
+    return Summary(title, names, columns, problems, notes, report.modes, leaves)
 
 
 def list_modes(job: Job, kernel: Any, shares: Any) -> list[Mode]:
@@ -181,28 +218,29 @@ class _Row:
 
 
 @standard_numerics()
-def _of_draws(job: Job, packs: tuple[jax.Array, ...]) -> dict[str, np.ndarray]:
-    tables = []
-    for pack, circles in zip(packs, _circles(job), strict=True):
-        table, periodic = np.empty((pack.shape[-1], len(_COLUMNS))), np.array(list(circles), int)
-        if (linear := np.delete(np.arange(len(table)), periodic)).size:
-            table[linear] = each_series(_Row(job.plan), pack, linear)
-        if circles:
-            table[periodic] = each_series(_Row(job.plan), pack, periodic, *np.array(list(circles.values()), float).T)
-        tables.append(table)
-    return dict(zip(_COLUMNS, np.concatenate(tables).T, strict=True))
+def _of_draws(job: Job, layout: Layout, packs: tuple[jax.Array, ...], entries: np.ndarray) -> dict[str, np.ndarray]:
+    """Rows that are not among the `entries` are left empty."""
+    table, parts = np.empty((layout.size, len(_COLUMNS))), spans(pack.shape[-1:] for pack in packs)
+    lows, periods = _circles(job, layout)
+    for pack, part in zip(packs, parts, strict=True):
+        own = entries[(entries >= part.start) & (entries < part.stop)]
+        if (linear := own[np.isnan(periods[own])]).size:
+            table[linear] = each_series(_Row(job.plan), pack, linear - part.start)
+        if (periodic := own[~np.isnan(periods[own])]).size:
+            table[periodic] = each_series(
+                _Row(job.plan), pack, periodic - part.start, lows[periodic], periods[periodic]
+            )
+    return dict(zip(_COLUMNS, table.T, strict=True))
 
 
-def _circles(job: Job) -> Iterator[dict[int, tuple[float, float]]]:
-    """For each pack, the lower bound and the period of its entries that are periodic."""
-    layout, space = job.layout, to_host(job.model.space)
-    for members in layout.packs.values():
-        circles: dict[int, tuple[float, float]] = {}
-        for i, span in zip(members, spans(layout.real.shapes[i] for i in members), strict=True):
-            if job.record is None and isinstance(constraint := space.constraints[i], Periodic):
-                lows, periods = (np.full(layout.shapes[i], x).ravel() for x in (constraint.lower, constraint.period))
-                circles |= dict(enumerate(zip(lows, periods, strict=True), span.start))
-        yield circles
+def _circles(job: Job, layout: Layout) -> np.ndarray:
+    """The lower bound and the period of each entry, or NaN if it is not periodic."""
+    circles, space = np.full((2, layout.size), np.nan), to_host(job.model.space)
+    for name, shape, constraint in zip(space.layout.names, space.layout.shapes, space.constraints, strict=True):
+        if job.record is None and isinstance(constraint, Periodic):
+            own = layout.owners() == layout.names.index(name)
+            circles[:, own] = [np.full(shape, x).ravel() for x in (constraint.lower, constraint.period)]
+    return circles
 
 
 def _of_moments(job: Job, moments: Moments) -> dict[str, np.ndarray]:
