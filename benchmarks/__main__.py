@@ -15,6 +15,8 @@ SECTIONS = [
     "local",
     "default",
     "real",
+    "gallery",
+    "workflow",
     "hierarchical",
     "modes",
     "tempering",

@@ -14,7 +14,8 @@ import jaxmc
 from tests.helpers import ROOT, key
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = [importlib.import_module(found.name) for found in pkgutil.walk_packages(jaxmc.__path__, "jaxmc.")]
+NAMES = [found.name for found in pkgutil.walk_packages(jaxmc.__path__, "jaxmc.")]
+MODULES = [importlib.import_module(name) for name in NAMES if name != "jaxmc.interop.pymc_model"]  # which turns on x64
 PUBLIC = [
     (module, name)
     for module in (jaxmc, jaxmc.distributions, jaxmc.constraints, jaxmc.diagnostics, jaxmc.extend)

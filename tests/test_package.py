@@ -18,6 +18,7 @@ LAYERS = [
         "convergence",
         "checkpoint",
         "mcmc",
+        "saving",
         "algorithms",
         "interop",
     ),
@@ -34,14 +35,16 @@ def imports(tree):
 
 
 def test_imports_point_down_and_use_no_private_jax():
-    """The exception is a result's method that loads its bridge in `interop` when it is called."""
+    """The exception is a result's method that loads `interop` or `saving` when it is called."""
     for path in (ROOT / "jaxmc").rglob("*.py"):
         layer, tree = path.relative_to(ROOT / "jaxmc").parts[0].removesuffix(".py"), ast.parse(path.read_text())
         for node, module in imports(tree):
             assert "._" not in module.removeprefix("jaxmc._"), path
             if module.startswith("jaxmc.") and layer != "__init__":
                 other = module.split(".")[1]
-                assert LAYERS.index(other) <= LAYERS.index(layer) or (other == "interop" and node not in tree.body), (
+                assert LAYERS.index(other) <= LAYERS.index(layer) or (
+                    other in ("interop", "saving") and node not in tree.body
+                ), (
                     path,
                     module,
                 )
@@ -62,7 +65,7 @@ import sys, jax
 before = dict(jax.config.values)
 import jaxmc
 assert before == dict(jax.config.values)
-assert not {"matplotlib", "arviz", "numpyro", "tqdm", "scipy.stats"} & set(sys.modules)
+assert not {"matplotlib", "arviz", "numpyro", "pymc", "pandas", "tqdm", "scipy.stats"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # an error, if a backend had started
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxmc._backend.switch import is_plain
@@ -32,7 +33,16 @@ def unfused(fn: Callable[..., jax.Array], sizes: tuple[Any, ...], *args: Any) ->
     """
     if is_plain() or _ALL_FUSED.value:
         return fn(*sizes, *args)
-    call = jax.jit(functools.partial(fn, *sizes))
+    return _call_apart(functools.partial(fn, *sizes), *args)
+
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """`x`, which a CPU would otherwise compute again in each loop that reads it, and may round differently in each."""
+    return _call_apart(jnp.negative, -x)
+
+
+def _call_apart(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    call = jax.jit(fn)
     return jax.lax.platform_dependent(
         *args, cpu=lambda *args: set_xla_metadata(call(*args), inlineable="false"), default=call
     )

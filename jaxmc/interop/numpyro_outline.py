@@ -3,6 +3,7 @@
 Run eagerly, a model would compile each of its operations. So it is traced, and only what is needed is computed.
 """
 
+import contextlib
 import dataclasses
 import zlib
 from collections.abc import Callable
@@ -36,7 +37,10 @@ class Site:
 
 
 def outline(model: Callable[[], Any]) -> dict[str, Site]:
-    """Each latent site starts where its unconstrained value is zero, or if it is discrete, at a draw."""
+    """A real site starts at its prior's mean, a discrete one at a draw, and others at zero in unconstrained space.
+
+    The mean of a vague prior on a scale would be far out.
+    """
     sites: dict[str, Site] = {}
 
     def arrays(offset: Any) -> PyTree:
@@ -123,7 +127,11 @@ def _start(message: Message, offset: Any) -> Any:
         raise TypeError(
             f"NumPyro has no transform to {law.support}, the support of the site '{name}'. Use its handlers.reparam."
         ) from None
-    return transform(jnp.zeros(transform.inverse_shape(shape + tuple(law.shape()))) + offset)
+    start = transform(jnp.zeros(transform.inverse_shape(shape + tuple(law.shape()))) + offset)
+    if _base(law.support) == constraints.real:
+        with contextlib.suppress(NotImplementedError):
+            start += jnp.nan_to_num(law.mean, posinf=0, neginf=0)
+    return start
 
 
 def _depth(message: Message) -> int:

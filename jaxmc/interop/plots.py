@@ -97,8 +97,8 @@ def _pairs(series: dict[str, np.ndarray], diverging: np.ndarray | None) -> Figur
             if j < i:
                 axes[i, j].hist2d(x.ravel(), y.ravel(), (_bins(x, 40), _bins(y, 40)), cmap="Blues")
                 if marked.size:
-                    axes[i, j].scatter(x.ravel()[marked], y.ravel()[marked], 4, "C3", alpha=0.6, linewidths=0)
-                    axes[i, j].autoscale()
+                    axes[i, j].autoscale()  # since they may lie beyond the histogram
+                    axes[i, j].scatter(x.ravel()[marked], y.ravel()[marked], 6, "C3", alpha=0.7, linewidths=0)
                 axes[i, j].tick_params(labelleft=j == 0)
             axes[i, j].set_visible(j <= i)
         _marginal(axes[i, i], y)
@@ -107,5 +107,5 @@ def _pairs(series: dict[str, np.ndarray], diverging: np.ndarray | None) -> Figur
         axes[-1, i].set_xlabel(name, parse_math=False)
     if marked.size and count > 1:
         share = "" if len(marked) == len(divergent) else f"{len(marked):,} of "
-        figure.legend(axes[1, 0].collections[-1:], [f"{share}{len(divergent):,} divergences"], markerscale=3)
+        figure.legend(axes[1, 0].collections[-1:], [f"divergences: {share}{len(divergent):,}"], markerscale=3)
     return figure

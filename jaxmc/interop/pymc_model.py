@@ -23,10 +23,13 @@ from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
 from pytensor.compile import SharedVariable, mode
 from pytensor.graph import FunctionGraph, ancestors, clone_replace, graph_inputs
-from pytensor.link.jax.dispatch import jax_funcify
+from pytensor.link.jax.dispatch import jax_funcify, jax_typify
+from pytensor.link.utils import fgraph_to_python
+from pytensor.scalar import Clip
 from pytensor.tensor.random.type import RandomType
 
 from jaxmc import constraints
+from jaxmc._backend.fusion import computed_once
 from jaxmc.core.bijection import Bijection
 from jaxmc.core.space import Constraint
 from jaxmc.interop.discrete import Range, gibbs_for
@@ -54,13 +57,23 @@ def _to_jax(inputs: dict[str, Variable], outputs: dict[str, Variable], checks: b
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping .* as JAX tracing would remove it")  # assertions, mostly on shapes
         try:
-            fn = jax_funcify(graph)
+            fn = fgraph_to_python(graph, _translate, type_conversion_fn=jax_typify)
         except NotImplementedError as error:
             raise TypeError(f"PyTensor cannot translate this model into JAX. It said: {error}") from error
     names, results = list(inputs), list(outputs)
     return lambda values: dict(
         zip(results, map(jnp.asarray, fn(*(jnp.asarray(values[n]) for n in names))), strict=True)
     )
+
+
+def _translate(op: Any, **context: Any) -> Callable[..., Any]:
+    """A Gaussian process clips its squared distances at zero, where the diagonal is all rounding error. The gradient
+    there is a sum of large terms, which cancel only if they all see the same error.
+    """
+    fn = jax_funcify(op, **context)
+    if isinstance(getattr(op, "scalar_op", None), Clip) and context["node"].inputs[0].ndim > 1:
+        return lambda x, *bounds: fn(computed_once(x), *bounds)
+    return fn
 
 
 @dataclasses.dataclass(frozen=True)

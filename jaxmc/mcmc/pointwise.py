@@ -25,7 +25,7 @@ def pointwise(run: Run, log_likelihood: Any) -> dict[str, np.ndarray]:
     if log_likelihood is None or log_likelihood is True:
         if run.precomputed is not None:
             return to_host(run.precomputed.log_likelihood or {})
-        terms, layout, packs = run.sites.log_likelihood, run.job.layout, run.packs
+        terms, layout, packs = run.sites.log_likelihood, run.job.layout, run.store
     else:
         _check(run, log_likelihood)
         args = args_in((run.job, run.kernel)) if run.precomputed is None else run.precomputed.args

@@ -1,6 +1,5 @@
 """The result of `sample`."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -182,12 +181,13 @@ class Run:
 
         `lp` has no Jacobian. `diverging` says whether any step since the draw before diverged.
         """
-        packs, found = self.packs, stats.unpack(self.job.stats, self.stats_store)
+        if self.job.streaming:
+            raise ValueError("This run kept only moments, and has no statistics for each draw: read run.chain_rates.")
+        found = stats.unpack(self.job.stats, self.stats_store)
         if "divergence_rate" not in self.chain_rates:
             found.pop("diverging", None)
         if self._differentiable:
-            lp = self._each(lambda run: run.at_draws(run.job.model.density, "lp", "Keep fewer draws."))[0][..., 0]
-            found["lp"] = placed_like(lp, packs[0])
+            found["lp"] = self._at_draws(lambda run: run.job.model.density, "lp", "Keep fewer draws.")[0][..., 0]
         elif self.precomputed is not None and self.precomputed.lp is not None:
             found["lp"] = self.precomputed.lp
         return refuse_gradient(dict(sorted(found.items())), self.causes, NO_GRADIENT)
@@ -344,24 +344,26 @@ class Run:
             return self.packs
         if self.precomputed is not None and self.precomputed.sites is not None:
             return self.precomputed.sites
-        return Run._site_packs.func(self) if is_traced((self.packs, self.sites.view)) else self._site_packs
+        return self._evaluate_sites() if is_traced((self.packs, self.sites.view)) else self._site_packs
 
     @property
     def report(self) -> Report:
         return Report.of(self._single("A report")) if self.precomputed is None else self.precomputed.report
 
-    def at_draws(self, f: Any, what: str, remedy: str) -> Packs:
-        """Of a traced function of the position. If that is too large, the error says `what` is, and the `remedy`."""
-        return at_draws(f, self.job.layout, self.packs, what, remedy)
-
-    @functools.cached_property
-    def _site_packs(self) -> Packs:
+    def _evaluate_sites(self) -> Packs:
         what, remedy = "The draws of all sites", "Use run.expectation(f), or give sample a record= that keeps less."
         if not isinstance(self.sites.view, Traced):
             raise MemoryError(f"{what} were too large to save. Give jaxmc.load the model. {remedy}")
-        with contextlib.nullcontext() if is_traced(self) else jax.core.eval_context():
-            packs = self._each(lambda run: run.at_draws(run.sites.view, what, remedy))
-            return tuple(placed_like(pack, self.packs[0]) for pack in packs)
+        return self._at_draws(lambda run: run.sites.view, what, remedy)
+
+    def _at_draws(self, function: Callable[["Run"], Any], what: str, remedy: str) -> Packs:
+        packs = self._each(lambda run: at_draws(function(run), run.job.layout, run.packs, what, remedy))
+        return tuple(placed_like(pack, self.packs[0]) for pack in packs)
+
+    @functools.cached_property
+    def _site_packs(self) -> Packs:
+        with jax.core.eval_context():
+            return self._evaluate_sites()
 
     @functools.cached_property
     def _unpacked(self) -> PyTree:

@@ -131,7 +131,9 @@ class Summary:
             if leaf in kept:
                 worst = sorted((row for row in rows[_FIRST:] if doubtful[row]), key=places.__getitem__)[:_DOUBTFUL]
                 hidden = np.setdiff1d(rows[_FIRST:], worst)
-                yield from rows if len(hidden) < 2 else [*rows[:_FIRST], *sorted(worst), rest(hidden, f"of {leaf}")]
+                yield from rows if len(hidden) < 2 else rows[:_FIRST] + sorted(worst)
+                if len(hidden) >= 2:
+                    yield rest(hidden, f"of {leaf}")
         if others := [row for leaf, rows in by_leaf.items() if leaf not in kept for row in rows]:
             yield rest(others, f"in {len(by_leaf) - len(kept):,} other leaves")
 

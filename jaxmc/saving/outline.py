@@ -56,7 +56,7 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, collections.
 def classes() -> dict[str, Any]:
     """Those of ours that a file may name."""
 
-    def family(kind: type) -> list[type]:
+    def family(kind: Any) -> list[type]:
         return [kind, *(member for child in kind.__subclasses__() for member in family(child))]
 
     kinds = (*_OF_A_RUN, *_OF_A_JOB, *_OF_A_KERNEL, *family(Kernel), *family(Constraint))
@@ -189,14 +189,14 @@ def decode(outline: Any, arrays: list[np.ndarray]) -> Any:
             return classes()[name](**{field: inner(value) for field, value in values.items()})
         case ["other", origin, values]:
             children = {name: inner(value) for name, value in values.items()}
-            rebuilt = origin and _rebuilt(*origin, children)
+            rebuilt = origin and _rebuilt(children, *origin)
             return StandIn(json.dumps(origin), children) if rebuilt is None else rebuilt
         case list() | dict():
             raise ValueError(f"unknown entry {str(outline)[:40]}")
     return outline
 
 
-def _rebuilt(module: str, name: str, settings: dict[str, Any], children: dict[str, Any]) -> Any:
+def _rebuilt(children: dict[str, Any], module: str, name: str, settings: dict[str, Any]) -> Any:
     """An instance, if the process already has that class, with the same fields."""
     kind = functools.reduce(
         lambda x, part: getattr(x, "__dict__", {}).get(part), name.split("."), sys.modules.get(module)

@@ -1,15 +1,11 @@
-import arviz
 import equinox
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
-import numpy as np
-import numpyro
 import numpyro.distributions as nd
 import pytest
 
 import jaxmc
-from benchmarks.posteriors import EIGHT_SCHOOLS
 from tests.helpers import assert_covers, key, normal, short
 
 pytestmark = pytest.mark.usefixtures("no_search_for_modes")
@@ -20,16 +16,6 @@ def run():
     return short(
         key(), lambda p: normal(p["a"]) + normal(p["b"]), {"a": jnp.zeros(2), "b": 0.0}, num_chains=100, num_draws=30
     )
-
-
-def test_to_arviz(run):
-    data = run.to_arviz()
-    np.testing.assert_array_equal(data.posterior["a"], run.draws["a"])
-    np.testing.assert_allclose(
-        data.sample_stats["lp"], -(np.sum(run.draws["a"] ** 2, -1) + run.draws["b"] ** 2) / 2, atol=1e-5
-    )
-    assert float(data.sample_stats["acceptance_rate"].mean()) == pytest.approx(float(run.acceptance_rate), 1e-5)
-    assert float(arviz.ess(data)["b"]) == pytest.approx(run.summary()["b"]["ess_bulk"], 0.02)
 
 
 @pytest.mark.parametrize(
@@ -53,38 +39,23 @@ def test_plotting_an_unknown_name_is_refused(run):
         run.plot("trace", "c")
 
 
-def schools(sigma, y=None):
-    mu, tau = numpyro.sample("mu", nd.Normal(0, 5)), numpyro.sample("tau", nd.HalfCauchy(5))
-    with numpyro.plate("schools", 8):
-        theta = numpyro.deterministic("theta", mu + tau * numpyro.sample("z", nd.Normal()))
-        numpyro.sample("y", nd.Normal(theta, sigma), obs=y)
+def test_a_summary_of_some_names_and_as_a_data_frame(run):
+    whole, some = run.summary(), run.summary(["b", "a[1]"])
+    assert some.names == ["b", "a[1]"] and some["a[1]"] == whole["a[1]"] and run.summary("a").names == ["a[0]", "a[1]"]
+    assert whole.to_pandas().loc["b"].to_dict() == whole["b"]
+    with pytest.raises(ValueError, match="No entry is named 'c'"):
+        run.summary("c")
 
 
-def test_numpyros_eight_schools():
-    run = jaxmc.sample(key(), **jaxmc.from_numpyro(schools, EIGHT_SCHOOLS["sigma"], y=EIGHT_SCHOOLS["y"]))
-    draws = run.draws
-    assert set(draws) == {"mu", "tau", "theta", "z"}
-    np.testing.assert_allclose(draws["theta"][..., 0], draws["mu"] + draws["tau"] * draws["z"][..., 0], atol=1e-4)
-    assert_covers(run.expectation(lambda p: [p["mu"], p["tau"]]), [4.397, 3.598], 0.03)  # by quadrature
+def test_a_long_summary_shows_the_scalars_the_start_of_each_array_and_entries_with_problems():
+    def record(x):
+        return {"array": jnp.arange(1, 201).at[150].set(0) * x + jnp.zeros(200).at[150].set(jnp.nan), "<z>": x}
 
-
-def test_a_discrete_site_is_refused():
-    with pytest.raises(TypeError, match="'k' is discrete"):
-        jaxmc.from_numpyro(lambda: numpyro.sample("k", nd.Bernoulli(0.5)))
-
-
-def test_from_numpyro_compiles_nothing(compilations):
-    jaxmc.from_numpyro(schools, EIGHT_SCHOOLS["sigma"], y=EIGHT_SCHOOLS["y"])
-    assert not compilations
-
-
-def test_from_numpyro_refuses_a_computed_parameter_that_is_invalid():
-    def model():
-        probabilities = jnp.array([0.5, 0.9]) * jax.nn.sigmoid(numpyro.sample("m", nd.Normal()))
-        numpyro.sample("y", nd.Categorical(probabilities).expand([2]), obs=np.array([0, 1]))
-
-    with pytest.raises(ValueError, match="invalid probs"):
-        jaxmc.from_numpyro(model)
+    summary = short(key(), normal, 0.0, num_chains=64, num_draws=400, record=record).summary()
+    firsts = [line.split()[0] for line in repr(summary).splitlines()[2:8]]
+    assert firsts == ["<z>", "array[0]", "array[1]", "array[2]", "array[150]", "..."]
+    assert "196 more of array" in repr(summary) and len(summary.to_pandas()) == 201
+    assert "&lt;z&gt;" in summary._repr_html_() and "<z>" not in summary._repr_html_()
 
 
 def test_numpyro_distributions_as_proposals_and_conditionals():

@@ -1,6 +1,7 @@
 """One contract over every kernel, and proof that it catches planted faults."""
 
 import dataclasses
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ def test_leaves_the_target_invariant(name):
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_converges_from_afar_and_keeps_dtypes(name, no_search_for_modes):
+def test_converges_from_afar_keeps_dtypes_and_can_be_saved(name, no_search_for_modes):
     kernel, problem = ZOO[name]
     run = jaxmc.sample(key(), problem.logdensity, problem.far, kernel, constraints=problem.constraints)
     assert run.converged
@@ -60,6 +61,8 @@ def test_converges_from_afar_and_keeps_dtypes(name, no_search_for_modes):
     assert jax.tree.map(lambda x: (x.shape, x.dtype), run.draws) == jax.tree.map(
         lambda x: ((1024, 100, *x.shape[1:]), x.dtype), like
     )
+    restored = pickle.loads(pickle.dumps(run)).with_model(problem.logdensity, kernel=kernel)
+    assert_same((restored.job, restored.kernel, restored.state), (run.job, run.kernel, run.state))
 
 
 @pytest.mark.parametrize("name", ZOO)

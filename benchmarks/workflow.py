@@ -1,0 +1,74 @@
+"""What comes after the draws: the cost of their statistics, ArviZ's verdicts beside NumPyro's, and saving."""
+
+import functools
+import pathlib
+import tempfile
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxmc
+from benchmarks import posteriors, real_models
+from benchmarks.measure import header, installed, key, raced, row
+
+
+def eight_schools():
+    import numpyro
+    import numpyro.distributions as nd
+
+    mu, tau = numpyro.sample("mu", nd.Normal(0, 5)), numpyro.sample("tau", nd.HalfCauchy(5))
+    with numpyro.plate("school", 8):
+        theta = numpyro.deterministic("theta", mu + tau * numpyro.sample("z", nd.Normal()))
+        numpyro.sample("y", nd.Normal(theta, posteriors.EIGHT_SCHOOLS["sigma"]), obs=posteriors.EIGHT_SCHOOLS["y"])
+
+
+def cost_of_stats(models):
+    header("target", "called", "ms without stats", "with", "ratio")
+    normals = {f"normal, {n}-d": {"logdensity": lambda x: -jnp.sum(x**2) / 2, "init": np.zeros(n)} for n in (1, 50)}
+    targets = normals | {name: jaxmc.from_numpyro(model) for name, model in models.items()}
+    targets["eight schools, with record="] = targets["eight schools"] | {"record": lambda p: p["tau"]}
+    for name, target in targets.items():
+        for called, wrap in ("directly", lambda fn: fn), ("under jit", jax.jit):
+            calls = [wrap(functools.partial(jaxmc.sample, **target, stats=stats)) for stats in (False, None)]
+            repeats = 5 if name == "radon" else 30
+            (off, *_), (on, *_) = raced(*(functools.partial(call, key()) for call in calls), repeats=repeats)
+            row(name, called, 1000 * off, 1000 * on, on / off)
+
+
+def seconds(fn):
+    start = time.perf_counter()
+    return fn(), time.perf_counter() - start
+
+
+def beside_numpyro(models):
+    import arviz
+    from numpyro.infer import MCMC, NUTS
+
+    header("model", "elpd", "NumPyro's", "its error", "R-hat", "ArviZ's ESS / ours", "export, s", "save", "load", "MB")
+    for name, model in models.items():
+        run = jaxmc.sample(key(), **jaxmc.from_numpyro(model))
+        data, exporting = seconds(run.to_arviz)
+        sampler = MCMC(NUTS(model), num_warmup=1000, num_samples=2000, num_chains=8, progress_bar=False)
+        sampler.run(key())
+        theirs = arviz.from_numpyro(sampler, log_likelihood=True)
+        chains = [arviz.loo(theirs.sel(chain=[i]), reff=1.0).elpd for i in range(8)]
+        table, ours = arviz.summary(data, round_to="none"), run.summary().to_pandas()
+        ratios = table["ess_bulk"] / ours["ess_bulk"]
+        with tempfile.TemporaryDirectory() as folder:
+            path = pathlib.Path(folder, "run")
+            times = [seconds(functools.partial(fn, path))[1] for fn in (run.save, jaxmc.load)]
+            size = path.stat().st_size / 1e6
+        elpds = [f"{arviz.loo(fit).elpd:.2f}" for fit in (data, theirs)]
+        judged = f"{table['r_hat'].max():.3f}", f"{ratios.min():.2f} to {ratios.max():.2f}"
+        row(name, *elpds, f"+- {np.std(chains, ddof=1) / 8**0.5:.2f}", *judged, exporting, *times, size)
+
+
+def main(options):
+    if installed("numpyro") and installed("arviz"):
+        models = {"eight schools": eight_schools}
+        if options.posteriordb:
+            models["radon"] = real_models.radon(options.posteriordb).numpyro_model
+        cost_of_stats(models)
+        beside_numpyro(models)
