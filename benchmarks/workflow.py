@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxmc
 from benchmarks import posteriors, real_models
-from benchmarks.measure import header, installed, key, raced, row
+from benchmarks.measure import header, installed, key, row
 
 
 def eight_schools():
@@ -25,21 +25,24 @@ def eight_schools():
 
 
 def cost_of_stats(models):
-    header("target", "called", "ms without stats", "with", "ratio")
+    """The two calls take turns, on the same keys. The figure is the median of their ratios."""
+    header("target", "called", "ms with stats=False", "by default")
     normals = {f"normal, {n}-d": {"logdensity": lambda x: -jnp.sum(x**2) / 2, "init": np.zeros(n)} for n in (1, 50)}
     targets = normals | {name: jaxmc.from_numpyro(model) for name, model in models.items()}
     targets["eight schools, with record="] = targets["eight schools"] | {"record": lambda p: p["tau"]}
     for name, target in targets.items():
         for called, wrap in ("directly", lambda fn: fn), ("under jit", jax.jit):
             calls = [wrap(functools.partial(jaxmc.sample, **target, stats=stats)) for stats in (False, None)]
-            repeats = 5 if name == "radon" else 30
-            (off, *_), (on, *_) = raced(*(functools.partial(call, key()) for call in calls), repeats=repeats)
-            row(name, called, 1000 * off, 1000 * on, on / off)
+            for call in calls:
+                call(key())
+            turns = range(15 if name == "radon" else 100)
+            times = np.array([[seconds(functools.partial(call, key(i)))[1] for call in calls] for i in turns])
+            row(name, called, 1000 * np.median(times[:, 0]), f"{np.median(times[:, 1] / times[:, 0]) - 1:+.1%}")
 
 
 def seconds(fn):
     start = time.perf_counter()
-    return fn(), time.perf_counter() - start
+    return jax.block_until_ready(fn()), time.perf_counter() - start
 
 
 def beside_numpyro(models):

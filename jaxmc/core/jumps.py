@@ -136,7 +136,7 @@ def _jumps(fn: Probe, moving: tuple[int, ...], parameters: PyTree, points: PyTre
 
         return _any_jump(values, points)
 
-    return jax.lax.map(search, (np.repeat([True, False], 2), np.tile(np.float32(_REACHES), 2))).any()
+    return jax.lax.map(search, (np.repeat([True, False], 2), np.tile(np.array(_REACHES, np.float32), 2))).any()
 
 
 def _any_jump(values: Callable[[jax.Array, PyTree], jax.Array], points: PyTree) -> jax.Array:
