@@ -13,6 +13,8 @@ import jaxmc
 from benchmarks import posteriors, real_models
 from benchmarks.measure import header, installed, key, row
 
+PIECES = 8
+
 
 def eight_schools():
     import numpyro
@@ -46,26 +48,34 @@ def seconds(fn):
 
 
 def beside_numpyro(models):
+    """NumPyro gets as many draws, since the bias of a leave-one-out estimate depends on their number."""
     import arviz
     from numpyro.infer import MCMC, NUTS
 
-    header("model", "elpd", "NumPyro's", "its error", "R-hat", "ArviZ's ESS / ours", "export, s", "save", "load", "MB")
+    header("model", "elpd", "NumPyro's", "R-hat", "ArviZ's ESS / ours", "export, s", "save", "load", "MB")
     for name, model in models.items():
         run = jaxmc.sample(key(), **jaxmc.from_numpyro(model))
         data, exporting = seconds(run.to_arviz)
-        sampler = MCMC(NUTS(model), num_warmup=1000, num_samples=2000, num_chains=8, progress_bar=False)
+        length = run.stats["lp"].size // PIECES
+        sampler = MCMC(NUTS(model), num_warmup=1000, num_samples=length, num_chains=PIECES, progress_bar=False)
         sampler.run(key())
-        theirs = arviz.from_numpyro(sampler, log_likelihood=True)
-        chains = [arviz.loo(theirs.sel(chain=[i]), reff=1.0).elpd for i in range(8)]
         table, ours = arviz.summary(data, round_to="none"), run.summary().to_pandas()
         ratios = table["ess_bulk"] / ours["ess_bulk"]
         with tempfile.TemporaryDirectory() as folder:
             path = pathlib.Path(folder, "run")
             times = [seconds(functools.partial(fn, path))[1] for fn in (run.save, jaxmc.load)]
             size = path.stat().st_size / 1e6
-        elpds = [f"{arviz.loo(fit).elpd:.2f}" for fit in (data, theirs)]
         judged = f"{table['r_hat'].max():.3f}", f"{ratios.min():.2f} to {ratios.max():.2f}"
-        row(name, *elpds, f"+- {np.std(chains, ddof=1) / 8**0.5:.2f}", *judged, exporting, *times, size)
+        row(name, elpd(data), elpd(arviz.from_numpyro(sampler, log_likelihood=True)), *judged, exporting, *times, size)
+
+
+def elpd(data):
+    """With its Monte Carlo error, from the spread between pieces of the chains."""
+    import arviz
+
+    chains = data.posterior["chain"].to_numpy()
+    pieces = [arviz.loo(data.sel(chain=chains[i::PIECES]), reff=1.0).elpd for i in range(PIECES)]
+    return f"{arviz.loo(data).elpd:.2f} +- {np.std(pieces, ddof=1) / PIECES**0.5:.2f}"
 
 
 def main(options):

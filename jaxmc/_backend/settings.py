@@ -2,12 +2,15 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+
+from jaxmc._backend.tracers import is_traced, staging
 
 _callers: contextvars.ContextVar[tuple[str, str] | None] = contextvars.ContextVar("promotion", default=None)
 
@@ -24,25 +27,32 @@ def standard_numerics() -> Iterator[None]:
 
 
 def in_own_precision[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
-    """A decorator. An argument whose `_x64` is a bool, as a run's and a PyMC model's is, sets `jax_enable_x64`.
-
-    Where that is off, JAX warns at each use of a 64-bit array, so a caller there gets NumPy's, except inside a run.
-    """
-
-    def for_caller(x: Any) -> Any:
-        wide = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.dtype in (np.float64, np.int64)
-        return np.asarray(x) if wide else x
+    """A decorator. An argument whose `_x64` is a bool, as a run's and a PyMC model's is, sets `jax_enable_x64`."""
 
     @functools.wraps(fn)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        wishes = (getattr(x, "_x64", None) for x in (*args, *kwargs.values()))
-        if next((wish for wish in wishes if isinstance(wish, bool)), None) in (None, now := jax.config.jax_enable_x64):
+        wishes = [wish for x in (*args, *kwargs.values()) if isinstance(wish := getattr(x, "_x64", None), bool)]
+        if not wishes or wishes[0] == jax.config.jax_enable_x64:
             return fn(*args, **kwargs)
-        with jax.enable_x64(not now):
+        if wishes[0] and staging():
+            raise TypeError("This model is in float64. Put `with jax.enable_x64(True):` around the call to jit.")
+        with jax.enable_x64(wishes[0]):
             result = fn(*args, **kwargs)
-        return result if now or hasattr(result, "_x64") else jax.tree.map(for_caller, result)
+        return _without_wide_arrays(result) if wishes[0] else result
 
     return wrapped
+
+
+def _without_wide_arrays(result: Any) -> Any:
+    """Without x64, JAX warns at each use of a 64-bit array, so they become NumPy's. A run's stores stay as they are."""
+
+    def leaf(x: Any) -> Any:
+        wide = isinstance(x, jax.Array) and not is_traced(x) and x.dtype in (np.float64, np.int64)
+        return np.asarray(x) if wide else x
+
+    if hasattr(result, "last_position"):
+        return dataclasses.replace(result, last_position=jax.tree.map(leaf, result.last_position))
+    return jax.tree.map(leaf, result)
 
 
 def callers_promotion() -> contextlib.AbstractContextManager[None]:

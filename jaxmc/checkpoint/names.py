@@ -45,6 +45,7 @@ _FIELDS: dict[str, dict[str, str]] = {
     "Ensemble": _same("stretch"),
     "Conditional": _same("law"),
     "MetropolisHastings": _same("law"),
+    "NearConditional": _same("law"),
     "Metropolis": _same("mover"),
     "EllipticalSlice": _same("law", "centre"),
     "Law": _same("source", "density"),
@@ -98,7 +99,7 @@ _CLASSES = {
         ("RandomWalk", "MALA", "HMC", "NUTS", "Slice", "EllipticalSlice", "Ensemble", "Metropolis"),
         ("MetropolisHastings", "Conditional", "Enumeration", "Block", "Gibbs", "RandomScan", "Mixture"),
         ("Coordinatewise", "Chromatic", "ParallelTempering", "Bounded", "Simplex", "Ordered", "CorrCholesky"),
-        ("JumpingHamiltonian", "JumpingTempering", "FixedTempering"),
+        ("JumpingHamiltonian", "JumpingTempering", "FixedTempering", "NearConditional"),
         ("Periodic", "PositiveDefinite", "Bijection"),
     )
     for name in names

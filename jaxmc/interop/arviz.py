@@ -22,7 +22,7 @@ def to_arviz(run: Run, log_likelihood: Any, coords: Mapping[str, Any], dims: Map
     rates = {name: np.broadcast_to(x[:, None], shape) for name, x in to_host(run.chain_rates).items()}
     by_draw = {
         "log_likelihood": pointwise(run, log_likelihood),
-        "posterior": dict(zip(run.layout.names, to_host(jax.tree.leaves(run.draws)), strict=True)),
+        "posterior": dict(zip(run.shown()[0].names, to_host(jax.tree.leaves(run.draws)), strict=True)),
         "sample_stats": to_host(run.stats) | rates,
     }
     join = _joining(run) if pool else lambda x: x
@@ -31,7 +31,8 @@ def to_arviz(run: Run, log_likelihood: Any, coords: Mapping[str, Any], dims: Map
     if unknown := [name for name in dims if not any(name in arrays for arrays in groups.values())]:
         raise ValueError(f"dims names {unknown}, but the variables are {[*groups['posterior']][:20]}.")
     dims = dict(run.sites.dims) | {name: [own] if isinstance(own, str) else own for name, own in dims.items()}
-    coords = {name: np.array(labels).astype(dtype) for name, dtype, labels in run.sites.coords} | dict(coords)
+    given, own = coords, {name: np.array(labels).astype(dtype) for name, dtype, labels in run.sites.coords}
+    coords = own | dict(given)
 
     legal = _legal_names([name for arrays in groups.values() for name in arrays])
     axes = _legal_names(
@@ -51,6 +52,8 @@ def to_arviz(run: Run, log_likelihood: Any, coords: Mapping[str, Any], dims: Map
         if arrays
     }
     data = _assembled(sources)
+    if unknown := [name for name in given if not any(axes[name] in data[group].dims for group in sources)]:
+        raise ValueError(f"coords names {unknown}, but the dims are {[*data['posterior'].dims][2:20]}.")
     data["posterior"].attrs.update(
         inference_library="jaxmc",
         converged=int(run.converged),
@@ -75,13 +78,15 @@ def _assembled(sources: dict[str, dict[str, Any]]) -> Any:
 def _joining(run: Run) -> Callable[[np.ndarray], np.ndarray]:
     """Lays each group's chains end to end. Chains that had starts of their own stay apart, for R-hat to compare.
 
-    If the groups differ in size, all the draws are cut into the nearest number of equal pieces, so that none is lost.
+    If the groups differ in size, the draws are cut into fewer pieces that are equal. Only where no number of pieces
+    divides them are the last few left out.
     """
     if (groups := run.groups) is None:
         return lambda x: x
-    total, order = len(groups) * run.num_draws, np.argsort(groups, kind="stable")
-    divisors = [n for n in range(_LEAST_JOINED, int(groups.max()) + 2) if total % n == 0]
-    return lambda x: x[order].reshape(divisors[-1], -1, *x.shape[2:]) if divisors else x
+    total, most, order = len(groups) * run.num_draws, int(groups.max()) + 1, np.argsort(groups, kind="stable")
+    count = next((n for n in range(most, _LEAST_JOINED - 1, -1) if total % n == 0), _LEAST_JOINED)
+    length = total // count
+    return lambda x: x[order].reshape(total, *x.shape[2:])[: count * length].reshape(count, length, *x.shape[2:])
 
 
 def _dims_of(name: str, ndim: int, dims: list[str | None]) -> list[str]:

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.stats import norm
 from numpyro import handlers
+from numpyro.distributions import MaskedDistribution
 from numpyro.distributions import constraints as supports
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import util
@@ -19,8 +21,8 @@ from jaxmc._backend.tracers import is_traced
 from jaxmc.core.bijection import Bijection
 from jaxmc.core.space import Constraint
 from jaxmc.core.traced import trace
-from jaxmc.interop.discrete import Range, gibbs_for
-from jaxmc.interop.numpyro_outline import Message, Site, outline
+from jaxmc.interop.discrete import Range, gibbs_for, tied_together
+from jaxmc.interop.numpyro_sites import Message, Site, find_sites
 from jaxmc.mcmc.sites import SiteModel, Sites, Values, free_name
 
 _SHAPED = (
@@ -68,6 +70,9 @@ class _Bound:
             model = enum(self, -1 - max(site.depth for site in self.sites.values()))
         with handlers.trace() as messages:
             energy = util.potential_energy(handlers.substitute(model, position), (), {}, self._free(position), summed)
+        for name in self.starts("observed"):
+            if name.endswith("_observed") and (partner := name.removesuffix("observed") + "unobserved") in position:
+                energy -= _filling(messages[partner]["fn"], self.sites[partner], position[partner])
         inside = [jnp.all(messages[name]["fn"].support(position[name])) for name in self.discrete]
         return jnp.where(jnp.stack(inside).all(), -energy, -jnp.inf) if inside else -energy
 
@@ -95,13 +100,13 @@ class _Bound:
         message = self.messages(position)[name]
         return biject_to(message["fn"].support).inv(jnp.broadcast_to(value, message["value"].shape))
 
-    def unaffected(self, fn: Callable[..., Values], names: list[str], position: Values) -> Any:
-        """`fn`, for those `names` that do not depend on a summed site, which has no value. None if there are none."""
-        if summed := self.starts("summed"):
-            traced = trace(functools.partial(fn, names, position), summed)
-            varying = jax.tree.structure(traced.output).unflatten(traced.varying)
-            names = [name for name in names if not any(jax.tree.leaves(varying[name]))]
-        return functools.partial(fn, names) if names else None
+    def unaffected(self, fn: Callable[..., Values], names: list[str], position: Values) -> list[str]:
+        """Those `names` for which `fn` does not depend on a summed site, which has no value."""
+        if not (summed := self.starts("summed")):
+            return names
+        traced = trace(functools.partial(fn, names, position), summed)
+        varying = jax.tree.structure(traced.output).unflatten(traced.varying)
+        return [name for name in names if not any(jax.tree.leaves(varying[name]))]
 
     def as_in_0_4(self) -> tuple[Any, Values, Any]:
         call = self.model, self.args, self.kwargs
@@ -118,23 +123,25 @@ class _Bound:
 def site_model(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> SiteModel:
     if not callable(model):
         raise TypeError(f"from_numpyro takes a model's function, not {type(model).__name__}.")
-    sites = outline(_Bound(model, args, kwargs))
+    sites = find_sites(_Bound(model, args, kwargs))
     latent = {name: site for name, site in sites.items() if site.kind == "latent"}
     free = tuple(name for name, site in latent.items() if _must_be_free(site))
     bound, own = _Bound(model, args, kwargs, sites, free), {n: site for n, site in latent.items() if n not in free}
     init = {name: site.value for name, site in own.items()} | {free_name(n): _free_zeros(sites[n]) for n in free}
     found = {name: constraint for name, site in own.items() if (constraint := _constraint(site)) is not None}
 
-    shown, observed = [*latent, *bound.starts("deterministic")], bound.starts("observed")
+    shown = bound.unaffected(bound.values, [*latent, *bound.starts("deterministic")], init)
+    observed = bound.starts("observed")
+    pointwise = observed and bound.unaffected(bound.log_probs, list(observed), init) == list(observed)
     ranges = {name: _range(name, sites[name]) for name in bound.discrete}
     terms = None if free or bound.starts("summed") else bound.terms
     return SiteModel(
         logdensity=bound.logdensity,
         init=init,
         constraints=found,
-        view=bound.unaffected(bound.values, shown, init) if shown != list(own) else None,
-        log_likelihood=bound.unaffected(bound.log_probs, list(observed), init),
-        labels=Sites(
+        view=functools.partial(bound.values, shown) if shown != list(own) else None,
+        log_likelihood=functools.partial(bound.log_probs, list(observed)) if pointwise else None,
+        described=Sites(
             observed={name: value for name, value in observed.items() if not sites[name].value_varies},
             dims=tuple((name, site.dims) for name, site in sites.items() if site.dims),
         ),
@@ -142,6 +149,23 @@ def site_model(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         kernel=functools.partial(gibbs_for, init, found, ranges, terms) if ranges else None,
         as_in_0_4=bound.as_in_0_4,
     )
+
+
+def _filling(law: Any, site: Site, value: jax.Array) -> Any:
+    """`obs_mask` makes a latent entry for each observed one too, which nothing reads and which has no density.
+
+    Those would drift off, so they get a standard normal around their unconstrained starts.
+    """
+    used, events = None, law.event_dim
+    while law is not None:
+        used, law = law._mask if isinstance(law, MaskedDistribution) else used, getattr(law, "base_dist", None)
+    if used is None or site.support.is_discrete or site.support.event_dim:
+        return 0
+    transform = biject_to(site.support)
+    free = transform.inv(value)
+    terms = norm.logpdf(free, transform.inv(site.value)) - transform.log_abs_det_jacobian(free, value)
+    used = jnp.reshape(used, np.shape(used) + (1,) * events)
+    return jnp.where(used, 0, terms).sum()
 
 
 def _must_be_free(site: Site) -> bool:
@@ -172,10 +196,7 @@ def _constraint(site: Site) -> Constraint | None:
 def _range(name: str, site: Site) -> Range:
     support = site.support
     if support.event_dim:
-        raise TypeError(
-            f"The entries of the discrete site '{name}' are tied together, so none can move alone. Write it as "
-            "several sites, or give the log-density to jaxmc.gibbs with a move of your own."
-        )
+        raise tied_together(name)
     if isinstance(support, type(supports.boolean)):
         return range(2)
     if isinstance(support, supports.integer_interval) and not site.support_varies and not is_traced(support):

@@ -50,9 +50,10 @@ def plot_bound(coupling: Any) -> Figure:
 
 def _chosen(run: Any, names: Any) -> dict[str, np.ndarray]:
     """The entries, or the entries of the leaves, that are named: by default the first few."""
-    labels = run.layout.labels()
-    found = [range(min(len(labels), _SHOWN))] if names is None else run.layout.find(names)
-    columns = [pack[..., i] for pack in to_host(run.shown_packs) for i in range(pack.shape[-1])]
+    layout, packs = run.shown(names)
+    labels = layout.labels()
+    found = [range(min(len(labels), _SHOWN))] if names is None else layout.find(names)
+    columns = [pack[..., i] for pack in to_host(packs) for i in range(pack.shape[-1])]
     return {labels[i]: columns[i].astype(float) for places in found for i in places[: 2 * _SHOWN]}
 
 

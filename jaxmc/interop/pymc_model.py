@@ -32,7 +32,7 @@ from jaxmc import constraints
 from jaxmc._backend.fusion import computed_once
 from jaxmc.core.bijection import Bijection
 from jaxmc.core.space import Constraint
-from jaxmc.interop.discrete import Range, gibbs_for
+from jaxmc.interop.discrete import Range, gibbs_for, tied_together
 from jaxmc.mcmc.sites import SiteModel, Sites, Values, free_name
 
 Variable = Any  # of PyTensor's graphs
@@ -95,7 +95,7 @@ class _Graphs:
         kept = {rv: self.model.rvs_to_transforms[rv] if rv in self.free else None for rv in self.model.basic_RVs}
         return {"rvs_to_values": dict(self.model.rvs_to_values) | self.leaves, "rvs_to_transforms": kept}
 
-    def function(self, outputs: dict[str, Variable], **more: Variable) -> Callable[[Values], Values]:
+    def function(self, outputs: dict[str, Variable], /, **more: Variable) -> Callable[[Values], Values]:
         """Of a position, with any `more` inputs beside its leaves."""
         graphs = replace_rvs_by_values(list(outputs.values()), **self._replacements)
         inputs = {leaf.name: leaf for leaf in self.leaves.values()} | more
@@ -107,9 +107,9 @@ class _Graphs:
         return self.function(logps | _by_name(self.model.potentials))
 
     def unconstrain(self, rv: Variable, shape: tuple[int, ...], position: Values, value: Any) -> jax.Array:
-        given = rv.type()
-        inverse = self.function({"": self.model.rvs_to_transforms[rv].forward(given, *rv.owner.inputs)}, **{"": given})
-        return inverse(position | {"": jnp.broadcast_to(value, shape)})[""]
+        given, transform = rv.type(), self.model.rvs_to_transforms[rv]
+        inverse = self.function({"u": transform.forward(given, *rv.owner.inputs)}, **{rv.name: given})
+        return inverse(position | {rv.name: jnp.broadcast_to(value, shape)})["u"]
 
 
 def site_model(model: Any) -> SiteModel:
@@ -139,7 +139,7 @@ def _site_model(model: Any, x64: bool | None) -> SiteModel:
         constraints=found,
         view=graphs.function(_by_name(model.unobserved_RVs)) if graphs.free or model.deterministics else None,
         log_likelihood=log_likelihood if observed else None,
-        labels=Sites(
+        described=Sites(
             observed={name: np.array(data) for name, data in find_observations(model).items()},
             dims=tuple((name, tuple(dims)) for name, dims in model.named_vars_to_dims.items()),
             coords=tuple((dim, *_labels(labels)) for dim, labels in model.coords.items() if labels is not None),
@@ -184,7 +184,8 @@ def _constraint(model: Any, rv: Variable, start: np.ndarray) -> Constraint | Non
         if set(finite) <= {0, 1}:  # in every entry or in none
             return constraints.interval(*bounds) if any(finite) else None
     value = rv.type()
-    forward = _to_jax({"u": model.rvs_to_values[rv]}, dict(zip("xj", _transformed(model, rv), strict=True)))
+    constrained, log_jacobian = _transformed(model, rv)
+    forward = _to_jax({"u": model.rvs_to_values[rv]}, {"x": constrained, "log_jacobian": log_jacobian})
     inverse = _to_jax({"x": value}, {"u": transform.forward(value, *rv.owner.inputs)})
     return Bijection.of(lambda u: tuple(forward({"u": u}).values()), lambda x: inverse({"x": x})["u"], start)
 
@@ -192,10 +193,7 @@ def _constraint(model: Any, rv: Variable, start: np.ndarray) -> Constraint | Non
 def _range(graphs: _Graphs, rv: Variable, init: Values) -> Range:
     op = rv.owner.op
     if getattr(op, "ndim_supp", 0):
-        raise TypeError(
-            f"The entries of the discrete variable '{rv.name}' are tied together, so none can move alone. Write it as "
-            "several variables, or give the log-density to jaxmc.gibbs with a move of your own."
-        )
+        raise tied_together(rv.name)
     if isinstance(op, pymc.Bernoulli.rv_type):
         return range(2)
     if isinstance(op, pymc.Categorical.rv_type):

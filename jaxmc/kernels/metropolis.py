@@ -100,6 +100,28 @@ class MetropolisHastings(Proposing):
 
 
 @pytree
+class NearConditional(Proposing):
+    """Independence Metropolis-Hastings from `law(position, *args)`, which must not read the block that it proposes.
+
+    If that is the block's conditional, every proposal is accepted. If it is not, the step is still exact.
+    """
+
+    law: Any
+
+    def bind(self, setting: Setting) -> Self:
+        return self._with(law=bind_law(self.law, setting.given, setting, "proposal"))
+
+    def propose(self, noise: Noise, targets: Targets, values: Values) -> list[Proposal]:
+        givens = [target.given(value) for target, value in zip(targets, values, strict=True)]
+        return [
+            (y, sound, self.law.log_prob(x, *given) - self.law.log_prob(y, *given))
+            for x, given, (y, sound) in zip(
+                values, givens, draw_together(noise["proposal"], self.law, givens), strict=True
+            )
+        ]
+
+
+@pytree
 class Metropolis(Proposing):
     mover: Any
     symmetric: bool = static(default=True)

@@ -23,6 +23,11 @@ _LEAST_WIDTH = 8  # numbers that are worked out for each draw, however small it 
 Packs = tuple[Any, ...]
 
 
+def fits(size: int) -> bool:
+    """Whether a result of so many bytes is allowed."""
+    return _COPIES * size <= memory_bytes()
+
+
 def at_draws(f: Traced, layout: Layout, packs: Packs, what: str, remedy: str) -> Packs:
     """The `(chain, draw, entry)` packs of `f`'s output, a tile of draws at a time. Outside a trace they are NumPy's."""
     f, shape, sizes = stopped(f), packs[0].shape[:2], Layout.of(f.output).pack_sizes
@@ -31,7 +36,7 @@ def at_draws(f: Traced, layout: Layout, packs: Packs, what: str, remedy: str) ->
     if is_traced((f, packs)):
         return _all_tiles(f, packs, layout, tile)
     needed = count * sum(dtype.itemsize * size for dtype, size in sizes.items())
-    if _COPIES * needed > memory_bytes():
+    if not fits(needed):
         raise MemoryError(
             f"{what} would take {needed / 1e9:,.1f} GB ({count:,} draws of {sum(sizes.values()):,} values), over a "
             f"third of the {memory_bytes() / 1e9:,.1f} GB of memory. {remedy}"

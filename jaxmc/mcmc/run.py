@@ -18,6 +18,7 @@ from jaxmc.convergence.evidence import Past
 from jaxmc.convergence.findings import Finding, Findings, Kind
 from jaxmc.core.derivatives import refuse_gradient
 from jaxmc.core.devices import placed_like, to_device
+from jaxmc.core.errors import warn
 from jaxmc.core.layout import Layout
 from jaxmc.core.traced import Traced
 from jaxmc.core.tree import PyTree, each_result, nan_where, pytree, static
@@ -30,7 +31,7 @@ from jaxmc.mcmc.derived import Packs, at_draws
 from jaxmc.mcmc.job import Job
 from jaxmc.mcmc.report import Report, sentences
 from jaxmc.mcmc.rungs import NO_SCORE, RungResults
-from jaxmc.mcmc.sites import Sites, seeing
+from jaxmc.mcmc.sites import Sites, narrowed, seeing, sites_that_fit
 from jaxmc.mcmc.storage import Moments, RunningMoments
 from jaxmc.mcmc.summary import Summary, summarize
 from jaxmc.mcmc.verdict import Verdict
@@ -64,9 +65,8 @@ class Precomputed:
     """All that a loaded run would need its model for, as it was worked out when the run was saved."""
 
     report: Report
-    sites: Packs | None  # at every draw
+    sites: Packs  # at every draw, if there is a view
     lp: Any
-    log_likelihood: dict[str, Any] | None
     args: tuple[Any, ...] | None  # unless they hold something that cannot be saved
     probe: Any  # values by which the model is recognised
 
@@ -105,6 +105,7 @@ class Run:
     num_draws: int = static()
     _x64: bool = static()  # whether `jax_enable_x64` was on
     precomputed: Precomputed | None = None  # if it was loaded without its model
+    saved_log_likelihood: dict[str, Any] | None = None
 
     @staticmethod
     def of(
@@ -171,7 +172,7 @@ class Run:
     def draws(self) -> PyTree:
         """The position, or what was recorded, with leaves shaped `(chain, draw, ...)`."""
         if is_traced((self.packs, self.sites.view)):
-            return refuse_gradient(self.layout.unpack(self.shown_packs), self.causes, NO_GRADIENT)
+            return refuse_gradient(Layout.unpack(*self.shown()), self.causes, NO_GRADIENT)
         return refuse_gradient(jax.tree.map(lambda x: x, self._unpacked), self.causes, NO_GRADIENT)
 
     @property
@@ -257,9 +258,12 @@ class Run:
         `names`, and then any modes and problems.
         """
         report, num_warmup = self.report, int(self.num_warmup)
-        chosen = None if names is None else self.layout.find(names)
-        kept = self._moments(self.job.layout.real) if self.job.streaming else self.shown_packs
-        return summarize(self.job, self.layout, kept, chosen, self.num_draws, num_warmup, report)
+        names = names if names is None or isinstance(names, str) else list(names)
+        layout, kept = (
+            (self.job.layout, self._moments(self.job.layout.real)) if self.job.streaming else self.shown(names)
+        )
+        chosen = None if names is None else layout.find(names)
+        return summarize(self.job, layout, kept, chosen, self.num_draws, num_warmup, report)
 
     @in_own_precision
     def to_arviz(self, log_likelihood: Any = None, coords: Any = None, dims: Any = None, pool: bool = True) -> Any:
@@ -304,7 +308,8 @@ class Run:
         """A loaded or unpickled run with its functions again, so that it can be resumed and differentiated.
 
         The arguments are those that `sample` had. Only the functions are needed: `logdensity`, any `record`, and a
-        `kernel` that holds some of yours. Another model or other data are refused.
+        `kernel` that holds some of yours. They are refused unless they give the same values at a few last
+        positions.
         """
         from jaxmc.saving.models import with_model
 
@@ -332,44 +337,56 @@ class Run:
             )
         return self.store
 
-    @property
-    def layout(self) -> Layout:
-        """Of `draws`."""
-        return self.job.layout if self.sites.view is None else Layout.of(self.sites.view.output)
+    def shown(self, names: Any = None) -> tuple[Layout, Packs]:
+        """The layout and the packs of `draws`, which with a model's sites are more than is stored.
 
-    @property
-    def shown_packs(self) -> Packs:
-        """`packs`, or for a model with deterministic sites, those of all that `draws` has."""
-        if self.sites.view is None:
-            return self.packs
-        if self.precomputed is not None and self.precomputed.sites is not None:
-            return self.precomputed.sites
-        return self._evaluate_sites() if is_traced((self.packs, self.sites.view)) else self._site_packs
+        Given `names`, sites that they do not pick may be missing.
+        """
+        view = self.sites.view
+        if view is None:
+            return self.job.layout, self.packs
+        if self.precomputed is not None:
+            return Layout.of(view.output), self.precomputed.sites
+        if names is not None:
+            layout = Layout.of(view.output)
+            leaves = set(layout.owners()[np.concatenate(layout.find(names))])
+            return self._sites_at_draws([k for k, own in layout.numbered().items() if leaves & {*jax.tree.leaves(own)}])
+        return self._sites_at_draws(self._sites_that_fit()) if is_traced((self.packs, view)) else self._all_sites
 
     @property
     def report(self) -> Report:
         return Report.of(self._single("A report")) if self.precomputed is None else self.precomputed.report
 
-    def _evaluate_sites(self) -> Packs:
-        what, remedy = "The draws of all sites", "Use run.expectation(f), or give sample a record= that keeps less."
-        if not isinstance(self.sites.view, Traced):
-            raise MemoryError(f"{what} were too large to save. Give jaxmc.load the model. {remedy}")
-        return self._at_draws(lambda run: run.sites.view, what, remedy)
+    def _sites_that_fit(self) -> list[str]:
+        view: Any = self.sites.view
+        kept = sites_that_fit(view, self.job.layout.example(), self.job.plan.num_chains * self.num_draws)
+        if others := [name for name in view.output if name not in kept]:
+            warn(
+                f"The draws of the deterministic sites {others} would not fit in memory, so they are left out. "
+                "run.expectation(f) still has them."
+            )
+        return kept
 
-    def _at_draws(self, function: Callable[["Run"], Any], what: str, remedy: str) -> Packs:
+    def _sites_at_draws(self, names: list[str]) -> tuple[Layout, Packs]:
+        view: Any = self.sites.view
+        position, remedy = self.job.layout.example(), "Use run.expectation(f), or keep fewer draws."
+        packs = self._at_draws(lambda run: narrowed(run.sites.view, position, names), f"The draws of {names}", remedy)
+        return Layout.of({name: view.output[name] for name in names}), packs
+
+    def _at_draws(self, function: Callable[[Any], Any], what: str, remedy: str) -> Packs:
         packs = self._each(lambda run: at_draws(function(run), run.job.layout, run.packs, what, remedy))
         return tuple(placed_like(pack, self.packs[0]) for pack in packs)
 
     @functools.cached_property
-    def _site_packs(self) -> Packs:
+    def _all_sites(self) -> tuple[Layout, Packs]:
         with jax.core.eval_context():
-            return self._evaluate_sites()
+            return self._sites_at_draws(self._sites_that_fit())
 
     @functools.cached_property
     def _unpacked(self) -> PyTree:
-        packs = self.shown_packs
+        layout, packs = self.shown()
         with jax.ensure_compile_time_eval():
-            return (_unpack if len(self.layout.names) > 1 else _unpack.fn)(packs, self.layout)
+            return (_unpack if len(layout.names) > 1 else _unpack.fn)(packs, layout)
 
     @property
     def _differentiable(self) -> bool:
@@ -377,7 +394,7 @@ class Run:
 
     def _as_draws(self) -> Draws:
         model, plan = self.job.model if self._differentiable else None, self.job.plan
-        packs, layout = (self.packs, self.job.layout) if self.precomputed is None else (self.shown_packs, self.layout)
+        layout, packs = (self.job.layout, self.packs) if self.precomputed is None else self.shown()
         return Draws(packs, None, model, self.findings["broken"].found, layout, plan.replicates, plan.batches)
 
     def _moments(self, layout: Layout, varying: tuple[bool, ...] = ()) -> Moments:

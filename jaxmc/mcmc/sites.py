@@ -1,16 +1,18 @@
 """A model from a modelling library, whose variables, or sites, have names, and what a run keeps of one."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.traced import Traced, trace
+from jaxmc.core.positions import PerChain
+from jaxmc.core.traced import Absent, Traced, trace
 from jaxmc.core.tree import PyTree, is_float, namespace, pytree, static
 from jaxmc.kernels.base import Kernel
+from jaxmc.mcmc.derived import fits
 from jaxmc.mcmc.storage import Streaming, moments
 
 Values = dict[str, Any]  # by the names of sites
@@ -41,7 +43,7 @@ class SiteModel:
     constraints: Values
     view: Callable[[Values], Values] | None
     log_likelihood: Callable[[Values], Values] | None
-    labels: Sites  # with no functions yet
+    described: Sites  # with no functions yet
     unconstrain: dict[str, Callable[[Values, Any], Any]]  # for each site with a `free_name`: of a position and a value
     kernel: Callable[[], Kernel] | None  # if `hmc` cannot move every site
     as_in_0_4: Callable[[], tuple[Any, Any, Any]] | None = None  # the log-density, start and record of its checkpoints
@@ -74,8 +76,11 @@ class SiteModel:
 
     def _start(self, given: Any) -> Any:
         """A dict of values for some sites is completed. Those for deterministic sites are left out."""
+        if isinstance(given, PerChain) and isinstance(given.positions, dict):
+            whole = given.positions.keys() == self.init.keys()
+            return given if whole else PerChain(jax.vmap(self._start)(given.positions))
         if not isinstance(given, dict):
-            return given
+            return (lambda key: self._start(given(key))) if callable(given) else given
         if unknown := given.keys() - self.init.keys() - self.unconstrain.keys():
             unknown -= jax.eval_shape(self.view, self.init).keys() if self.view else set()
         if unknown:
@@ -89,12 +94,15 @@ class SiteModel:
     def traced(self, position: PyTree, keeps_positions: bool) -> Sites:
         functions = self.view, self.log_likelihood
         view, terms = (trace(fn, position) if fn and keeps_positions else None for fn in functions)
-        return dataclasses.replace(self.labels, view=view, log_likelihood=terms)
+        return dataclasses.replace(self.described, view=view, log_likelihood=terms)
 
 
 def seeing(view: Any, f: Any) -> Any:
-    """A function of the sites, or None for the sites themselves, as one of the position."""
-    if not callable(view) or not (f is None or callable(f)) or f is moments:
+    """A function of the sites, or None for the sites themselves, as one of the position.
+
+    An `f` that is no such function is left for the caller to refuse.
+    """
+    if view is None or isinstance(view, Absent) or not (f is None or callable(f)) or f is moments:
         return f
     return lambda position: view(position) if f is None else f(view(position))
 
@@ -108,3 +116,21 @@ def _like(name: str, value: Any, own: Any) -> Any:
         return xp.broadcast_to(value.astype(own.dtype), own.shape)
     except ValueError:
         raise ValueError(f"The site '{name}' has shape {own.shape}, but its init has {value.shape}.") from None
+
+
+def sites_that_fit(view: Traced, latent: Collection[str], num_draws: int) -> list[str]:
+    """All of them, less the largest deterministic ones if their draws would not fit in memory."""
+    sizes = {
+        name: num_draws * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
+        for name, like in view.output.items()
+    }
+    for name in sorted(sizes.keys() - latent, key=lambda name: (-sizes[name], name)):
+        if not fits(sum(sizes.values())):
+            del sizes[name]
+    return list(sizes)
+
+
+def narrowed(view: Traced, position: PyTree, names: Collection[str]) -> Traced:
+    if len(names) == len(view.output):
+        return view
+    return trace(lambda x: {name: value for name, value in view(x).items() if name in names}, position)

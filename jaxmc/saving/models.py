@@ -7,18 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._backend.compiled import compiled
 from jaxmc._backend.settings import in_own_precision, standard_numerics
 from jaxmc._backend.tracers import is_traced
 from jaxmc.checkpoint.identity import values_nearby
 from jaxmc.core.derivatives import influence, stopped
 from jaxmc.core.devices import to_host
-from jaxmc.core.layout import Layout
+from jaxmc.core.layout import Layout, stack_rows
 from jaxmc.core.positions import make_space
 from jaxmc.core.target import Model
-from jaxmc.core.traced import Absent, as_args, functions, snapshots
+from jaxmc.core.traced import Absent, Traced, as_args, functions, snapshots
 from jaxmc.core.tree import PyTree, chains_last, nan_where
 from jaxmc.kernels.base import Kernel, Setting, check_kernel
 from jaxmc.kernels.jumping import Jumping, without_jumps
+from jaxmc.kernels.leapfrog import Hamiltonian
+from jaxmc.kernels.tempering import ParallelTempering
 from jaxmc.mcmc.checkpointing import probe
 from jaxmc.mcmc.init import Starts
 from jaxmc.mcmc.job import Job
@@ -27,17 +30,35 @@ from jaxmc.mcmc.sites import SiteModel
 from jaxmc.mcmc.storage import Streaming, trace_record
 from jaxmc.saving.outline import StandIn, children_of
 
-_RELATIVE, _ABSOLUTE = 2e-5, 1e-4  # by which two devices, or two versions of JAX, may round a log-density apart
+# By which two devices, or two versions of JAX, may round a value apart: relative to it in float32, and absolutely. Also
+# a gradient, relative to that coordinate's largest.
+_RELATIVE, _ABSOLUTE, _OF_GRADIENT = 2e-5, 1e-4, 1e-2
+_CHAINS, _ENTRIES = 8, 64  # that are looked at, the latter of each site
 
 
-def fingerprint(job: Job, kernel: Kernel, last: PyTree) -> Any:
-    """The log-density and what is recorded at a few last positions, and the kernel's functions near the first."""
-    job, kernel, few = stopped((job, kernel, jax.tree.map(lambda x: x[:8], last)))
-    found = [probe(job, kernel, chains_last(few))]
+def fingerprint(job: Job, kernel: Kernel, view: Traced | None, last: PyTree) -> dict[str, Any]:
+    """What the user's functions give at a few last positions, and the kernel's near the first.
+
+    A large log-density rounds away a change in a prior, which its gradient still shows.
+    """
+    job, kernel, view, few = stopped((job, kernel, view, jax.tree.map(lambda x: x[:_CHAINS], last)))
+    found = _at_positions(job, kernel, view, few)
     if functions(kernel):
         bare = dataclasses.replace(job.model, density=None)
-        found.append(values_nearby(bare, kernel, jax.tree.map(lambda x: x[0], few)))
+        found["kernel"] = values_nearby(bare, kernel, jax.tree.map(lambda x: x[0], few))
     return found if is_traced(found) else to_host(found)
+
+
+@compiled(quick=True)
+def _at_positions(job: Job, kernel: Kernel, view: Traced | None, positions: PyTree) -> dict[str, Any]:
+    target, value = job.model.target(), chains_last(positions)
+    found = {"values": probe(job, kernel, value)}
+    if isinstance(without_jumps(kernel), Hamiltonian):
+        found["gradient"] = target.free_gradient(target.space.unconstrain(value))[1]
+    if view is not None:
+        rows = [stack_rows([leaf]) for leaf in jax.tree.leaves(view.over_chains(value)) if leaf.size]
+        found["sites"] = stack_rows([x[:: len(x) // _ENTRIES + 1] for x in rows])
+    return found
 
 
 @in_own_precision
@@ -73,13 +94,13 @@ def with_model(run: Run, logdensity: Any, init: Any, kernel: Any, args: Any, con
     _need("logdensity, from from_numpyro or from_pymc", isinstance(sites.view, Absent))
 
     tuned = _filled(run.kernel, bound)
-    ladder = _filled(job.ladder, job.ladder and bound and bound._with(kernel=None))
+    ladder = _filled(job.ladder, bound._with(kernel=None) if isinstance(bound, ParallelTempering) else None)
     job = dataclasses.replace(job, model=model, record=recorded, ladder=ladder)
     last = jax.tree.structure(position).unflatten(jax.tree.leaves(run.last_position))
     state = run.state
     if _has_gaps(state):
         state = _filled(state, jax.eval_shape(lambda: tuned.start(model.target(), chains_last(last))))
-    other = _differs(saved.probe, fingerprint(job, tuned, last))
+    other = _differs(saved.probe, fingerprint(job, tuned, sites.view, last))
     if not is_traced(other) and other:
         raise ValueError(
             "This is not the model that the run was drawn from: it gives other values at the last positions. Check the "
@@ -131,8 +152,14 @@ def _filled(saved: Any, given: Any) -> Any:
     return (own if isinstance(saved, StandIn) else structure).unflatten(_filled(ours[k], theirs[k]) for k in theirs)
 
 
-def _differs(saved: list[Any], now: list[Any]) -> Any:
-    if [np.shape(x) for x in saved] != [np.shape(x) for x in now]:
+def _differs(saved: dict[str, Any], now: dict[str, Any]) -> Any:
+    if jax.tree.map(np.shape, saved) != jax.tree.map(np.shape, now):
         return np.True_
     xp = jnp if is_traced(now) else np
-    return ~xp.stack([xp.allclose(a, b, _RELATIVE, _ABSOLUTE, True) for a, b in zip(saved, now, strict=True)]).all()
+
+    def is_alike(name: str, old: np.ndarray) -> Any:
+        slack = _OF_GRADIENT * np.nan_to_num(abs(old)).max(-1, keepdims=True) if name == "gradient" else 0
+        relative = _RELATIVE if old.dtype != np.float64 else _RELATIVE**2
+        return xp.isclose(now[name], old, relative, _ABSOLUTE + slack, True).all()
+
+    return ~xp.stack([is_alike(name, np.asarray(old)) for name, old in saved.items()]).all()

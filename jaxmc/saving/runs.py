@@ -1,6 +1,5 @@
 """Writing a finished run to a file or a pickle, and reading it back."""
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -18,9 +17,8 @@ from jaxmc._backend.thread_pool import aligned_empty
 from jaxmc.checkpoint.archive import SAVED_RUN, Archive, Arrays, CheckpointError
 from jaxmc.checkpoint.checkpoint import writes
 from jaxmc.core.devices import agreed
-from jaxmc.core.layout import Layout
 from jaxmc.core.tiles import Tiling
-from jaxmc.core.traced import Absent, Traced, args_in
+from jaxmc.core.traced import Absent, args_in
 from jaxmc.mcmc.pointwise import pointwise
 from jaxmc.mcmc.run import Precomputed, Run
 from jaxmc.saving.models import fingerprint
@@ -91,31 +89,35 @@ def _decoded(text: str, arrays: list[np.ndarray]) -> Run:
 
 def _without_functions(run: Run, log_likelihood: Any) -> Run:
     """Also with no devices, so that it opens anywhere."""
-    terms = None
-    with contextlib.suppress(*[MemoryError] * (log_likelihood is None)):
+    try:
         terms = pointwise(run, log_likelihood)
+    except MemoryError:
+        if log_likelihood is not None:
+            raise
+        terms = None
     if run.precomputed is not None:
-        return dataclasses.replace(run, precomputed=dataclasses.replace(run.precomputed, log_likelihood=terms))
-    job, sites, args = run.job, None, jax.tree.map(_as_given, args_in((run.job, run.kernel)))
-    with contextlib.suppress(MemoryError):
-        sites = None if run.sites.view is None else run.shown_packs
+        return dataclasses.replace(run, saved_log_likelihood=terms)
+    job, args = run.job, jax.tree.map(_as_given, args_in((run.job, run.kernel)))
+    view: Any = None
+    sites: Any = ()
+    if run.sites.view is not None:
+        layout, sites = run.shown()
+        view = Absent(layout)
     try:
         encode(args, [])
     except TypeError:
         args = None
     lp = run.stats.get("lp") if job.keeps_positions else None
     plan, model = dataclasses.replace(job.plan, mesh=None), dataclasses.replace(job.model, tiling=Tiling())
-    return dataclasses.replace(
-        run,
-        job=dataclasses.replace(job, plan=plan, model=model, record=_absent(job.record)),
-        sites=dataclasses.replace(run.sites, view=_absent(run.sites.view)),
-        causes=np.float32(0),
-        precomputed=Precomputed(run.report, sites, lp, terms, args, fingerprint(job, run.kernel, run.last_position)),
-    )
-
-
-def _absent(function: Traced | None) -> Any:
-    return function and Absent(Layout.of(function.output), function.varying)
+    record: Any = job.record and Absent(job.layout, job.record.varying)
+    probe = fingerprint(job, run.kernel, run.sites.view, run.last_position)
+    bare: dict[str, Any] = {
+        "job": dataclasses.replace(job, plan=plan, model=model, record=record),
+        "sites": dataclasses.replace(run.sites, view=view),
+        "causes": np.float32(0),
+    }
+    precomputed = Precomputed(run.report, sites, lp, args, probe)
+    return dataclasses.replace(run, **bare, precomputed=precomputed, saved_log_likelihood=terms)
 
 
 def _as_given(leaf: Any) -> Any:

@@ -1,3 +1,5 @@
+import dataclasses
+
 import arviz
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -6,8 +8,9 @@ import pytest
 from scipy import stats
 
 import jaxmc
+from jaxmc.mcmc import derived
 from tests.helpers import key, normal, quietly, short
-from tests.interop.schools import SIGMA, Y, exact_loo, schools
+from tests.interop.schools import SIGMA, Y, exact, exact_loo, schools
 
 pytestmark = pytest.mark.usefixtures("no_search_for_modes")
 
@@ -54,9 +57,18 @@ def test_labels_a_netcdf_file_and_a_saved_run(run, tmp_path):
 def test_a_log_likelihood_that_cannot_fit_is_refused_with_its_size(run):
     with pytest.raises(MemoryError, match=r"409\.6 GB \(102,400 draws of 1,000,000 values"):
         run.to_arviz(lambda p: p["mu"] * jnp.arange(1e6))
+    with pytest.raises(ValueError, match=r"coords names \['shcool'\]"):
+        run.to_arviz(coords={"shcool": range(8)})
     with pytest.raises(ValueError, match="Leave out the sum"):
         run.to_arviz(lambda p: p["mu"])
     assert "log_likelihood" not in run.to_arviz(False)
+
+
+def test_a_deterministic_site_that_cannot_fit_is_left_out_with_a_warning(run, monkeypatch):
+    monkeypatch.setattr(derived, "memory_bytes", lambda: 3 * 102_400 * 4 * 12)
+    with pytest.warns(jaxmc.SamplingWarning, match=r"\['theta'\] would not fit"):
+        assert set(dataclasses.replace(run).draws) == {"mu", "tau", "z"}
+    assert run.summary("theta[0]")["theta[0]"]["mean"] == pytest.approx(exact()[2], abs=0.1)
 
 
 def test_a_users_log_likelihood_gets_the_args_and_any_names_and_sizes_do():

@@ -124,7 +124,17 @@ def test_other_discrete_sites_are_sampled():
     run, counts = jaxmc.sample(key(), **jaxmc.from_numpyro(model)), np.arange(100)
     mean = special.softmax(stats.poisson.logpmf(counts, 20) + stats.norm.logpdf(30, counts, 3)) @ counts
     assert_covers(run.expectation(lambda p: [p["label"], p["share"], p["count"]]), [*labellings(), mean], 0.05)
-    assert type(run.kernel.blocks["label"]).__name__ == "Conditional"
+    assert type(run.kernel.blocks["label"]).__name__ == "NearConditional"
+
+
+def test_missing_observations_are_imputed():
+    def model():
+        with numpyro.plate("row", 3):
+            law = nd.Normal(numpyro.sample("mu", nd.Normal(), infer={"block_plates": ["row"]}))
+            numpyro.sample("y", law, obs=np.array([1.0, 0, 2]), obs_mask=np.array([True, False, True]))
+
+    run = jaxmc.sample(key(), **jaxmc.from_numpyro(model))
+    assert_covers(run.expectation(lambda p: [p["mu"], p["y"][1] ** 2]), [1, 1 + 1 + 1 / 3], 0.02)
 
 
 def test_entries_that_depend_on_each_other_take_turns():
@@ -135,8 +145,17 @@ def test_entries_that_depend_on_each_other_take_turns():
         with numpyro.plate("row", 6):
             numpyro.sample("y", nd.Normal(jnp.roll(numpyro.sample("z", nd.Bernoulli(0.5)), 1)), obs=np.ones(6))
 
-    for model in chain, false_plate:
+    def seldom():
+        k, z = numpyro.sample("k", nd.DiscreteUniform(0, 99)), numpyro.sample("z", nd.Bernoulli(0.5).expand([4]))
+        numpyro.sample("y", nd.Normal(z + (k == 37) * jnp.roll(z, 1)), obs=np.ones(4))
+
+    for model in chain, false_plate, seldom:
         assert type(jaxmc.from_numpyro(model)["logdensity"].kernel().blocks["z"]).__name__ == "Coordinatewise"
+
+
+def no_plate():
+    z = numpyro.sample("z", nd.Bernoulli(0.5), infer={"enumerate": "parallel"})
+    numpyro.sample("y", nd.Normal(numpyro.sample("mu", nd.Normal()) + z), obs=np.ones(2))
 
 
 def invalid():
@@ -150,6 +169,7 @@ def invalid():
         (invalid, "invalid probs"),
         (lambda: numpyro.plate("row", 10, subsample_size=2), "'row' subsamples"),
         (lambda: numpyro.sample("k", nd.Multinomial(3, np.ones(2) / 2)), "'k' are tied together"),
+        (no_plate, "'y' is in no plate"),
         (lambda: numpyro.sample("d", nd.Delta(1.0)), "'d' has a Delta"),
         (lambda: numpyro.sample("y", nd.Normal(), obs=1.0), "no latent"),
     ],

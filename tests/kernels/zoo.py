@@ -13,6 +13,7 @@ import jaxmc
 from jaxmc import constraints
 from jaxmc import distributions as dist
 from jaxmc.kernels.jumping import JumpingHamiltonian
+from jaxmc.kernels.metropolis import NearConditional
 from jaxmc.tuning.modes import Modes
 
 
@@ -64,6 +65,7 @@ def flip(key, s):
 
 exact_a = jaxmc.conditional(lambda p: dist.Normal(jnp.zeros(2), p["b"] ** -0.5))
 exact_b = jaxmc.conditional(lambda p: dist.Gamma(5.0, 1 + jnp.sum(p["a"] ** 2) / 2))
+near_b = NearConditional(jax.tree_util.Partial(lambda p: dist.Gamma(3.5, 0.8 + jnp.sum(p["a"] ** 2) / 3)))
 scaling = jaxmc.metropolis_hastings(lambda b: dist.Gamma(4.0, 4.0 / b))
 ellipse = jaxmc.elliptical_slice(lambda p: dist.Normal(jnp.full(2, 0.3), 2 * p["b"] ** -0.5))
 
@@ -110,7 +112,10 @@ ZOO = {
         CONTINUOUS,
     ),
     "elliptical_slice": (jaxmc.gibbs({"a": ellipse, ("b",): jaxmc.random_walk()}), CONTINUOUS),
-    "coordinatewise walk": (jaxmc.gibbs({"a": jaxmc.coordinatewise(jaxmc.random_walk()), "b": exact_b}), CONTINUOUS),
+    "coordinatewise walk, and a near conditional": (
+        jaxmc.gibbs({"a": jaxmc.coordinatewise(jaxmc.random_walk()), "b": near_b}),
+        CONTINUOUS,
+    ),
     "parallel_tempering": (
         jaxmc.parallel_tempering(jaxmc.gibbs({"a": exact_a, "b": jaxmc.random_walk()}), num_rungs=6),
         CONTINUOUS,

@@ -64,6 +64,18 @@ def test_another_model_or_other_data_are_refused(path):
             jaxmc.load(path, model, args=args)
 
 
+def test_a_change_that_a_large_log_density_rounds_away_is_refused_too(tmp_path):
+    short(key(), lambda x: normal(x) - 1e6, 1.0).save(tmp_path / "run")
+    with pytest.raises(ValueError, match="not the model"):
+        jaxmc.load(tmp_path / "run", lambda x: normal(x / 2) - 1e6)
+
+
+def test_a_saved_log_likelihood_outlives_the_return_of_the_model(run, path):
+    run.save(path, lambda p, y, scale: y - p["mu"])
+    jaxmc.load(path, location).save(path)
+    np.testing.assert_allclose(jaxmc.load(path).to_arviz(pool=False).log_likelihood["y"][..., 2], 6 - run.draws["mu"])
+
+
 def test_pickle_joblib_and_copy(run, tmp_path):
     joblib.dump(pickle.loads(pickle.dumps(run)), tmp_path / "run")
     assert_alike(loaded := joblib.load(tmp_path / "run"), run)

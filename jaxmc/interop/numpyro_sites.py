@@ -36,7 +36,7 @@ class Site:
     support_varies: bool = False
 
 
-def outline(model: Callable[[], Any]) -> dict[str, Site]:
+def find_sites(model: Callable[[], Any]) -> dict[str, Site]:
     """A real site starts at its prior's mean, a discrete one at a draw, and others at zero in unconstrained space.
 
     The mean of a vague prior on a scale would be far out.
@@ -48,6 +48,8 @@ def outline(model: Callable[[], Any]) -> dict[str, Site]:
         messages = handlers.trace(handlers.substitute(model, substitute_fn=lambda x: _start(x, offset))).get_trace()
         kinds = {name: kind for name, message in messages.items() if (kind := _kind(message))}
         sites.update({name: Site(kind, _dims(messages[name]), _depth(messages[name])) for name, kind in kinds.items()})
+        if "summed" in kinds.values():
+            _check_plates(messages)
         laws = [message["fn"] for message in messages.values() if message["type"] == "sample"]
         checks = [valid for law in laws for valid in _validity(law)]
         return {name: _arrays(messages[name], kind) for name, kind in kinds.items()}, ~jnp.stack(
@@ -132,6 +134,22 @@ def _start(message: Message, offset: Any) -> Any:
         with contextlib.suppress(NotImplementedError):
             start += jnp.nan_to_num(law.mean, posinf=0, neginf=0)
     return start
+
+
+def _check_plates(messages: dict[str, Message]) -> None:
+    """Enumeration would take an axis that is in no plate for its own, and give a wrong sum."""
+    for name, message in messages.items():
+        if message["type"] == "sample":
+            law, shape = message["fn"], np.shape(message["value"])
+            batch = np.broadcast_shapes(tuple(law.batch_shape), shape[: len(shape) - law.event_dim])
+            plated = {plate.dim for plate in message["cond_indep_stack"]}
+            in_scan = message.get("_control_flow_done", False)  # whose time is the first axis
+            for dim in range(in_scan - len(batch), 0):
+                if batch[dim] > 1 and dim not in plated:
+                    raise ValueError(
+                        f"The axis {dim} of the site '{name}' is in no plate, which summing out discrete sites needs. "
+                        "Put it in a numpyro.plate, or use to_event."
+                    )
 
 
 def _depth(message: Message) -> int:
