@@ -31,9 +31,8 @@ def cost_of_stats(models):
     header("target", "called", "ms with stats=False", "by default")
     normals = {f"normal, {n}-d": {"logdensity": lambda x: -jnp.sum(x**2) / 2, "init": np.zeros(n)} for n in (1, 50)}
     targets = normals | {name: jaxmc.from_numpyro(model) for name, model in models.items()}
-    targets["eight schools, with record="] = targets["eight schools"] | {"record": lambda p: p["tau"]}
     for name, target in targets.items():
-        for called, wrap in ("directly", lambda fn: fn), ("under jit", jax.jit):
+        for called, wrap in [("directly", lambda fn: fn), ("under jit", jax.jit)][: 1 if name == "radon" else 2]:
             calls = [wrap(functools.partial(jaxmc.sample, **target, stats=stats)) for stats in (False, None)]
             for call in calls:
                 call(key())

@@ -50,6 +50,7 @@ def plot_bound(coupling: Any) -> Figure:
 
 def _chosen(run: Any, names: Any) -> dict[str, np.ndarray]:
     """The entries, or the entries of the leaves, that are named: by default the first few."""
+    names = names if names is None or isinstance(names, str) else list(names)
     layout, packs = run.shown(names)
     labels = layout.labels()
     found = [range(min(len(labels), _SHOWN))] if names is None else layout.find(names)
