@@ -160,10 +160,13 @@ def sample(
     tempering = (
         without_jumps(kernel)._with(kernel=None) if isinstance(without_jumps(kernel), ParallelTempering) else None
     )
-    with_stats = choices.setdefault("stats", int(uses_gradient(kernel) if stats is None else stats))
-    stored = stored_names(kernel, recorded is not None and logdensity is not None) if with_stats else ()
     streaming = isinstance(record, Streaming)
-    live = Job(model, recorded, plan, streaming, tempering, () if streaming else stored)
+    stored = () if streaming else stored_names(kernel, recorded is not None and logdensity is not None)
+    live = Job(model, recorded, plan, streaming, tempering, stored)
+    if stats is None:  # they are never the reason that a run does not fit
+        stats = uses_gradient(kernel) and num_draws <= most_draws(live, execution, thin)
+    if not choices.setdefault("stats", int(stats)):
+        live = dataclasses.replace(live, stats=())
     check_memory(live, kernel, num_draws, execution)
     goal = size.Goal.of(min_ess, by_cost and default_draws, num_chains, most_draws(live, execution, thin))
     causes, (job, kernel, starts) = influence((live, kernel, starts)), stopped((live, kernel, starts))
