@@ -239,7 +239,7 @@ def _circles(job: Job, layout: Layout) -> np.ndarray:
     """The lower bound and the period of each entry, or NaN if it is not periodic."""
     circles, space = np.full((2, layout.size), np.nan), to_host(job.model.space)
     for name, shape, constraint in zip(space.layout.names, space.layout.shapes, space.constraints, strict=True):
-        if job.record is None and isinstance(constraint, Periodic):
+        if job.record is None and isinstance(constraint, Periodic) and name in layout.names:
             own = layout.owners() == layout.names.index(name)
             circles[:, own] = [np.full(shape, x).ravel() for x in (constraint.lower, constraint.period)]
     return circles

@@ -87,6 +87,7 @@ def test_every_kind_of_support_has_its_law(tmp_path):
     assert_covers(run.expectation(statistics), truth, 0.02)
     assert "a/below_unconstrained" in run.last_position and "a/below_unconstrained" not in run.draws
     assert (run.draws["a/below"] < run.draws["top"]).all() and abs(run.summary("angle")["angle"]["mean"] - 3) < 0.02
+    assert run.summary("top").names == ["top"]  # with no angle among the sites that it works out
     run.save(tmp_path / "run")
     assert_same(jaxmc.load(tmp_path / "run").draws, run.draws)
     assert_same(jaxmc.load(tmp_path / "run", **jaxmc.from_numpyro(model)).draws, run.draws)
