@@ -117,7 +117,7 @@ def sample(
     """
     choices, source = saved_choices(checkpoint), logdensity if isinstance(logdensity, SiteModel) else None
     if source is not None and source.as_in_0_4 is not None and not choices.setdefault("sites", 1):
-        (logdensity, init, record), constraints, source = source.as_in_0_4(), None, None
+        (logdensity, init, record), constraints, source = source.call_in_0_4(init, record), None, None
     if source is not None:
         init, own, constraints, record = source.completed(init, None if kernel is _HMC else kernel, constraints, record)
         kernel = own or kernel

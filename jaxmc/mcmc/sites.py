@@ -74,6 +74,14 @@ class SiteModel:
             record = seeing(self.view, record)
         return self._start(init), kernel, self.constraints if constraints is None else constraints, record
 
+    def call_in_0_4(self, init: Any, record: Any) -> tuple[Any, Any, Any]:
+        """What the same call gave `sample` in 0.4.0. A start or a record of the user's own was unconstrained then."""
+        assert self.as_in_0_4 is not None
+        logdensity, zeros, all_sites = self.as_in_0_4()
+        if isinstance(init, dict):
+            init = zeros | {name: value for name, value in init.items() if value is not self.init.get(name)}
+        return logdensity, init, all_sites if record is None else record
+
     def _start(self, given: Any) -> Any:
         """A dict of values for some sites is completed. Those for deterministic sites are left out."""
         if isinstance(given, PerChain) and isinstance(given.positions, dict):

@@ -185,8 +185,9 @@ def test_a_checkpoint_from_0_4_opens_whole(target, tmp_path):
     with zipfile.ZipFile(ROOT / "tests/checkpoint/version-1-numpyro.zip") as files:
         path = files.extract("sampling", tmp_path)
     stored = Archive(path).read("draws/0000000000")["0"]
-    run = quietly(
-        jaxmc.sample, key(), **target, kernel=jaxmc.random_walk(), num_chains=16, num_draws=24, checkpoint=path
-    )
+    options = {"kernel": jaxmc.random_walk(), "num_chains": 16, "num_draws": 24, "checkpoint": path}
+    with pytest.raises(jaxmc.CheckpointError, match="differs in its init"):
+        jaxmc.sample(key(), **target | {"init": {"mu": 3.0}}, **options)
+    run = quietly(jaxmc.sample, key(), **target, **options)
     assert stored.shape[1] < 24 and run.draws["theta"].shape == (16, 24, 8) and (run.draws["tau"] > 0).all()
     np.testing.assert_array_equal(run.draws["tau"][:, : stored.shape[1]], stored[..., 1])
